@@ -1,0 +1,1 @@
+"""Arguments in, text and progress out: one module a command."""

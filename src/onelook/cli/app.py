@@ -1,0 +1,32 @@
+"""The `onelook` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import onelook
+from onelook.cli.terminal import say
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"onelook {onelook.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Answer every question about a screenshot in one forward pass."""
+
+
+def main() -> None:
+    try:
+        app()
+    except (onelook.OnelookError, OSError) as error:
+        say(f"error: {error}")
+        sys.exit(1)

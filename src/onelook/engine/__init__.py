@@ -1,0 +1,1 @@
+"""Prefix tree, cache, scheduler and the `Engine` over them."""

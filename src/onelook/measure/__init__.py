@@ -1,0 +1,1 @@
+"""Benchmarks, parity checks and evaluation."""

@@ -1,0 +1,1 @@
+"""Images to patches, questions to token ids, and label logits to probabilities."""

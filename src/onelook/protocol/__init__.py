@@ -1,0 +1,1 @@
+"""Request and answer types, limits and errors."""
