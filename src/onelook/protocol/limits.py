@@ -1,0 +1,17 @@
+"""What a request may hold. Anything larger is refused, never truncated."""
+
+MAX_QUESTIONS = 400
+MAX_OPTIONS = 255
+MAX_LEVELS = 10
+MAX_NESTING = 64
+MAX_VALUES = 500_000  # of JSON; parsing is paid for before any token can be counted
+
+MAX_IMAGES = 8
+MAX_IMAGE_PIXELS = 64_000_000
+MAX_IMAGE_BYTES = 256 * 2**20  # the largest image, uncompressed
+
+# Defaults, which `onelook.load` and `onelook serve` can change.
+MAX_PROMPT_TOKENS = 32_768
+MAX_REQUEST_TOKENS = 131_072
+MAX_BODY_BYTES = 32 * 2**20
+DEFAULT_MAX_PIXELS = 1568 * 1568
