@@ -1,0 +1,118 @@
+"""LoRA adapters, kept apart from the base so that one base serves several."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from onelook.checkpoint.faults import refuse
+from onelook.checkpoint.files import file_in
+from onelook.checkpoint.inventory import Shapes, by_plain_name, differences, is_visual, linear_modules, split_prefix
+from onelook.checkpoint.lora_settings import SETTINGS, LoraSettings, read_settings
+from onelook.checkpoint.tensor_file import TensorView, read_tensor_file
+from onelook.checkpoint.weights import is_needed, refuse_other_formats
+from onelook.protocol.errors import CheckpointError
+
+Modality = Literal["text", "multimodal"]
+MODALITIES: tuple[Modality, ...] = ("text", "multimodal")
+WEIGHTS = "adapter_model.safetensors"
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Adds `scale · x Aᵀ Bᵀ` to a linear layer's output."""
+
+    a: TensorView
+    b: TensorView
+    scale: float
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    modules: Mapping[str, Lora]
+
+    def tensors(self) -> dict[str, TensorView]:
+        pairs = ((_matrix_names(module), (lora.a, lora.b)) for module, lora in self.modules.items())
+        return {name: view for names, views in pairs for name, view in zip(names, views, strict=True)}
+
+
+def adapter_folders(folder: Path) -> dict[Modality | None, Path]:
+    """`text/` and `multimodal/`, whichever are there; or, under `None`, a lone adapter. Empty if it holds none."""
+    nested: dict[Modality | None, Path] = {m: folder / m for m in MODALITIES if (folder / m).is_dir()}
+    if not (folder / SETTINGS).exists():
+        return nested if any((path / SETTINGS).exists() for path in nested.values()) else {}
+    if any((path / SETTINGS).exists() for path in nested.values()):
+        raise CheckpointError(f"{folder} holds an adapter and also text/ or multimodal/; keep one or the other")
+    return {None: folder}
+
+
+def read_loras(folder: Path, base: Shapes, vision_only: bool) -> tuple[dict[str, Lora], Modality]:
+    """The adapter's modules, and the modality of the model class that its keys show it was made on."""
+    settings = read_settings(folder)
+    if not (folder / WEIGHTS).exists():
+        refuse_other_formats(folder, [path.name for path in folder.iterdir()])
+    stored = {_unwrapped(name): view for name, view in read_tensor_file(file_in(folder, WEIGHTS)).items()}
+    decoder, tower = _prefixes(list(stored))
+    found, faults = by_plain_name((split_prefix(n)[1], view) for n, view in stored.items() if is_needed(n, vision_only))
+    linears = linear_modules(base)
+    parents = {module: tower if is_visual(module) else decoder for module in linears}
+    full_names = {module: parent + module for module, parent in parents.items() if parent is not None}
+    try:
+        adapted = {module: name for module, name in full_names.items() if settings.adapts(name)}
+        expected = _shapes(settings, adapted, linears)
+        scales = {module: settings.scale(name) for module, name in adapted.items()}
+    except re.error as error:
+        raise CheckpointError(f"{folder / SETTINGS}: {error.pattern!r} is not a regular expression: {error}") from None
+    refuse(folder, [*_diagnosis(found, expected, base), *faults, *differences(expected, found)])
+    if not adapted and not vision_only:
+        raise CheckpointError(f"{folder / SETTINGS}: target_modules matches no module of this model")
+    loras = {}
+    for module, scale in scales.items():
+        a, b = _matrix_names(module)
+        loras[module] = Lora(found[a], found[b], scale)
+    return loras, "text" if tower is None else "multimodal"
+
+
+def _unwrapped(name: str) -> str:
+    """Without PEFT's wrapper, and without the adapter's name, which a raw state dictionary keeps."""
+    return name.removeprefix("base_model.model.").replace(".default.weight", ".weight")
+
+
+def _matrix_names(module: str) -> tuple[str, str]:
+    return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
+
+
+def _prefixes(names: list[str]) -> tuple[str, str | None]:
+    """The parents of the decoder and of the tower, if it had one, in the model that the adapter was made on."""
+    parts = [split_prefix(name) for name in names]
+    decoder = next((prefix for prefix, rest in parts if rest.startswith("layers.")), None)
+    tower = next((prefix for prefix, rest in parts if is_visual(rest)), None)
+    if decoder is None:
+        return ("model.", None) if tower is None else (f"{tower}language_model.", tower)
+    if tower is None and "language_model." in decoder:
+        tower = decoder.partition("language_model.")[0]
+    return decoder, tower
+
+
+def _shapes(settings: LoraSettings, adapted: dict[str, str], linears: Shapes) -> Shapes:
+    shapes: Shapes = {}
+    for module, full_name in adapted.items():
+        (a, b), (outputs, inputs), rank = _matrix_names(module), linears[module], settings.rank(full_name)
+        shapes |= {a: (rank, inputs), b: (outputs, rank)}
+    return shapes
+
+
+def _diagnosis(found: dict[str, TensorView], expected: Shapes, base: Shapes) -> list[str]:
+    """The likely cause, to stand before a long list of tensors."""
+    modules = {name.partition(".lora_")[0] for name in found if ".lora_" in name}
+    not_linear = {"lm_head", *(name.removesuffix(".weight") for name in base)} - linear_modules(base).keys()
+    if others := sorted(modules & not_linear):
+        return [f"LoRA on {others[0]} is not supported; merge the adapter into its base with PEFT, and load the result"]
+    if any(map(is_visual, modules)) and not any(map(is_visual, base)):
+        return ["the adapter changes a vision tower, but the base model is text-only"]
+    inputs = ((view.shape[1:], expected[n][1:]) for n, view in found.items() if n in expected and ".lora_A." in n)
+    if any(stored != wanted for stored, wanted in inputs):
+        return ["the adapter was made for another size of model"]
+    return []

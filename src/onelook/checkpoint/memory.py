@@ -1,0 +1,16 @@
+"""How much memory this process can still get."""
+
+from pathlib import Path
+
+import psutil
+
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def available_memory() -> int:
+    """Linux kills a process that outgrows memory and swap, or its container; other systems make room."""
+    memory = psutil.virtual_memory()
+    if not psutil.LINUX:
+        return int(memory.total)
+    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
+    return min([memory.available + psutil.swap_memory().free, *(int(limit) for limit in limits if limit.isdigit())])
