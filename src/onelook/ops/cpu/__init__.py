@@ -1,0 +1,1 @@
+"""oneDNN matrix products, and Numba kernels for everything between them."""

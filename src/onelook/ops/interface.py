@@ -1,0 +1,104 @@
+"""What a backend provides. Activations have the backend's `dtype`; anything called float32 here always is."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from onelook.ops.batch import Batch
+
+
+class Matrix(Protocol):
+    """Weights ready to multiply by."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """`x @ weight.T + bias`, as a new contiguous tensor."""
+
+    def pack(self) -> None:
+        """Spend time now to make later products faster."""
+
+
+class Norm(NamedTuple):
+    """An RMS norm or, with a bias, a layer norm. The tensors are float32."""
+
+    scale: Tensor
+    bias: Tensor | None
+    eps: float
+
+
+class Rotation(NamedTuple):
+    """Float32 `[tokens, pairs]`. Channel `i` of a head turns with channel `pairs + i`; later ones stay."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+class DeltaWeights(NamedTuple):
+    """A Gated DeltaNet's small weights, in float32."""
+
+    conv: Tensor
+    """`[taps, channels]`, the oldest token first."""
+    decay_rate: Tensor
+    """`-exp(A_log)`, for each value head."""
+    dt_bias: Tensor
+    norm: Norm
+
+
+class DeltaState(NamedTuple):
+    """One layer's slots, in float32."""
+
+    recurrent: Tensor
+    """`[slots, value heads, key size, value size]`"""
+    tails: Tensor
+    """`[slots, taps - 1, channels]`: the convolution's last inputs."""
+
+
+class KeyValues(NamedTuple):
+    """One layer's rows: `[rows, key heads, head size]` each."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class Ops(Protocol):
+    """Inputs may be views, but their last dimension is contiguous."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, *, sensitive: bool = False) -> Matrix:
+        """Join stored `[outputs, inputs]` weights that share an input. A `sensitive` one is never quantized."""
+
+    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        """`hidden @ weight.T` in float32, without a float32 copy of the weight."""
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        """Add `update` to the float32 `residual` in place, and return the sum normalised."""
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        """`silu(first half) * second half` of each row."""
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """GELU in its tanh form. May overwrite `x`."""
+
+    def gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """`x * sigmoid(gate)` on `[tokens, heads, size]`. May overwrite `x`."""
+
+    def rotate(self, x: Tensor, rotation: Rotation, norm: Norm | None = None) -> Tensor:
+        """RMS-normalise each head of `[tokens, heads, size]`, if asked, then turn it by its token's angles."""
+
+    def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Attention of every patch to every patch, on `[patches, heads, size]`, never holding all scores."""
+
+    def remember(self, keys: Tensor, values: Tensor, cache: KeyValues, batch: Batch) -> None:
+        """Write the batch's keys and values to their rows."""
+
+    def attend(self, queries: Tensor, cache: KeyValues, batch: Batch) -> Tensor:
+        """Causal attention of each run to its context."""
+
+    def delta_net(self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch) -> Tensor:
+        """Convolution, gated delta rule and gated norm, each run from its source slot to its target slot."""
+
+    def outputs(self, x: Tensor, batch: Batch) -> Tensor:
+        """The rows of `x` that belong to the batch's output tokens."""

@@ -1,0 +1,144 @@
+"""Each tuned kernel against its plain twin."""
+
+import pytest
+import torch
+
+from onelook.ops.cpu import hardware, int8, products
+from onelook.ops.cpu.backend import CpuOps
+from onelook.ops.interface import DeltaState, DeltaWeights, KeyValues, Norm, Rotation
+from onelook.ops.reference import PlainMatrix, ReferenceOps
+from support.forests import ROWS, SLOTS, ragged_batch
+
+PLAIN = ReferenceOps(torch.device("cpu"), torch.float32)
+LENGTHS = [3, 1, 2, 150, 1, 33, 64, 290]
+needs_int8 = pytest.mark.skipif(not int8.is_exact(), reason="int8 sums saturate on this CPU")
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+def ops(request):
+    torch.manual_seed(0)
+    ops = CpuOps(request.param)
+    ops.matrix_units = False
+    return ops
+
+
+def random(ops, *shape, scale=1.0):
+    return (torch.randn(shape) * scale).to(ops.dtype)
+
+
+def assert_close(ours, plain):
+    tolerance = 3e-5 if ours.dtype == torch.float32 else 1e-2
+    torch.testing.assert_close(ours.float(), plain, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("layer_norm", [False, True])
+@pytest.mark.parametrize("updated", [False, True])
+def test_add_norm(ops, layer_norm, updated):
+    residual, update = torch.randn(5, 200) + 3, random(ops, 5, 200) if updated else None
+    norm, copy = Norm(torch.randn(200), torch.randn(200) if layer_norm else None, 0.1), residual.clone()
+    assert_close(ops.add_norm(residual, update, norm), PLAIN.add_norm(copy, update, norm))
+    assert torch.equal(residual, copy)
+
+
+def test_activations(ops):
+    x = random(ops, 7, 300, scale=4)
+    x[0, :4] = torch.tensor([-500, 500, -90, 0])
+    assert_close(ops.swiglu(x), PLAIN.swiglu(x.float()))
+    assert_close(ops.gelu(x.clone()), PLAIN.gelu(x.float()))
+    values, gates = x.view(7, 3, 2, 50).unbind(2)
+    assert_close(ops.gate(values.clone(), gates), PLAIN.gate(values.float(), gates.float()))
+
+
+@pytest.mark.parametrize(("size", "pairs", "normalised"), [(256, 32, True), (72, 36, False)])
+def test_rotate(ops, size, pairs, normalised):
+    x, angles = random(ops, 9, 4, 2, size)[:, :, 1], torch.randn(9, pairs)
+    arguments = Rotation(angles.cos(), angles.sin()), Norm(torch.randn(size), None, 0.1) if normalised else None
+    assert_close(ops.rotate(x, *arguments), PLAIN.rotate(x, *arguments))
+
+
+@pytest.mark.parametrize(("patches", "size"), [(4, 64), (300, 72), (529, 20)])
+def test_attend_all(ops, patches, size):
+    qkv = random(ops, patches, 3, 2, size, scale=1.5)
+    assert_close(ops.attend_all(*qkv.unbind(1)), PLAIN.attend_all(*qkv.float().unbind(1)))
+
+
+@pytest.mark.parametrize(("heads", "size"), [(8, 256), (6, 16)])
+@pytest.mark.parametrize("final", [False, True])
+def test_attend(ops, heads, size, final):
+    batch = ragged_batch(LENGTHS).final if final else ragged_batch(LENGTHS)
+    queries, cache = random(ops, batch.starts[-1], heads, size, scale=3), random(ops, 2, ROWS, 2, size)
+    unused = sorted(set(range(ROWS)) - set(batch.contexts))
+    cache[:, unused] = torch.nan
+    assert_close(
+        ops.attend(queries, KeyValues(*cache), batch), PLAIN.attend(queries.float(), KeyValues(*cache.float()), batch)
+    )
+
+
+@pytest.mark.parametrize(("key_size", "value_size", "taps"), [(128, 128, 4), (16, 44, 2)])
+def test_delta_net(ops, key_size, value_size, taps):
+    batch, heads, channels = ragged_batch(LENGTHS), 4, 4 * key_size + 4 * value_size
+    norm = Norm(torch.randn(value_size), None, 1e-3)
+    weights = DeltaWeights(torch.randn(taps, channels), -torch.rand(heads), torch.randn(heads) - 2, norm)
+    state = DeltaState(torch.randn(SLOTS, heads, key_size, value_size), torch.randn(SLOTS, taps - 1, channels))
+    copy = DeltaState(*(pool.clone() for pool in state))
+    inputs = random(ops, sum(LENGTHS), channels + heads * value_size), random(ops, sum(LENGTHS), 2 * heads)
+    assert_close(ops.delta_net(*inputs, weights, state, batch), PLAIN.delta_net(*inputs, weights, copy, batch))
+    assert_close(state.recurrent, copy.recurrent)
+    assert torch.equal(state.tails, copy.tails)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
+def test_products(ops, stored, monkeypatch):
+    monkeypatch.setattr(products, "WIDENED_VALUES", 64 * 96)
+    parts, bias = [(torch.randn(n, 96) / 20).to(stored) for n in (150, 8)], torch.randn(158) / 10
+    x = random(ops, 5, 96)
+    matrix, expected = ops.matrix(parts, bias), x.float() @ torch.cat(parts).float().T
+    assert_close(matrix(x), expected + bias)
+    matrix.pack()
+    assert_close(matrix(x), expected + bias)
+    assert_close(ops.logits(x.float(), parts[0]), expected[:, :150])
+
+
+def test_products_are_plain_without_onednn(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    assert isinstance(CpuOps(torch.float32).matrix([torch.ones(4, 4)]), PlainMatrix)
+    assert not hardware.has_fast_bfloat16()
+    assert not int8.is_exact()
+
+
+@needs_int8
+@pytest.mark.parametrize("inputs", [96, 2560])
+def test_int8_stays_close_when_a_channel_and_a_token_are_outliers(ops, inputs):
+    parts, x = [torch.randn(n, inputs).bfloat16() for n in (40, 24)], random(ops, 6, inputs)
+    x[:, 5] *= 100
+    x[0] *= 1000
+    x[1] = 0
+    expected = x.float() @ torch.cat(parts).float().T
+    errors = (int8.Int8Matrix(parts)(x) - expected).norm(dim=1)
+    assert (errors <= 0.02 * expected.norm(dim=1)).all()
+
+
+@needs_int8
+def test_sensitive_weights_are_not_quantized():
+    ops, parts = CpuOps(torch.float32, quantize=True), [torch.randn(8, 64)]
+    assert isinstance(ops.matrix(parts), int8.Int8Matrix)
+    assert not isinstance(ops.matrix(parts, sensitive=True), int8.Int8Matrix)
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        ({"cpu.max": "max 100000\n"}, 8),
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+    ],
+)
+def test_threads_follow_affinity_and_quota(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert hardware.usable_cores(tmp_path) == cores
