@@ -1,0 +1,67 @@
+"""The whole model: embeddings, vision tower, decoder and output rows."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from onelook.checkpoint import Checkpoint, Modality
+from onelook.model.decoder import Decoder
+from onelook.model.state import State
+from onelook.model.vision import VisionTower
+from onelook.model.weights import Weights
+from onelook.ops.batch import Batch, Indexes
+from onelook.ops.interface import Ops
+
+Logits = NDArray[np.float32]
+
+
+class Model:
+    def __init__(self, checkpoint: Checkpoint, ops: Ops) -> None:
+        weights, config = Weights(checkpoint, ops), checkpoint.config
+        self.ops, self.config = ops, config
+        self.table = weights.stored("embed_tokens.weight")
+        self.head = self.table if config.tie_word_embeddings else weights.stored("lm_head.weight")
+        self.decoder = Decoder(weights, config.text)
+        self.multiplications = sum(view.shape[0] * view.shape[1] for x in weights.linears for view in x.views)
+        """Roughly what a token costs."""
+        self.vision = VisionTower(weights.under("visual"), config.vision) if config.vision else None
+        self._linears = weights.linears
+
+    def pack(self) -> None:
+        """Rearrange the weights for faster products: worth it for anything beyond one short request."""
+        for linear in self._linears:
+            linear.matrix.pack()
+            linear.release()
+
+    def new_state(self) -> State:
+        return State(self.config.text, self.ops)
+
+    def embed(self, ids: Indexes, images: Iterable[tuple[int, Tensor]]) -> Tensor:
+        """Float32 embeddings, with image features laid over the tokens from each given index on."""
+        embeddings = self.table[self._tensor(ids)].float()
+        for start, features in images:
+            embeddings[start : start + len(features)] = features
+        return embeddings
+
+    def forward(
+        self,
+        embeddings: Tensor,
+        positions: Indexes,
+        batch: Batch,
+        state: State,
+        adapter: Modality | None,
+        progress: Callable[[float], None],
+    ) -> Tensor:
+        """One pass. See `Decoder`."""
+        return self.decoder(embeddings, self._tensor(positions), batch, state, adapter, progress)
+
+    def logits(self, hidden: Tensor, tokens: Sequence[int] | None) -> Logits:
+        """Float32 logits of the given tokens, or of the whole vocabulary, for each hidden state."""
+        rows = self.head if tokens is None else self.head[self._tensor(np.array(tokens))]
+        return self.ops.logits(hidden, rows).cpu().numpy()
+
+    def _tensor(self, indexes: Indexes) -> Tensor:
+        return torch.from_numpy(indexes).to(self.ops.device)
