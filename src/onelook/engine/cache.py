@@ -1,0 +1,72 @@
+"""Keeps prefixes after their requests have ended, in memory only."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+
+from onelook.engine.tree import Node, PrefixTree, nodes_above
+from onelook.ops.batch import NO_SLOT
+
+_NODE_BYTES, _TOKEN_BYTES = 2048, 40  # the tree's own bookkeeping, which shows on a small model
+
+
+class Cache:
+    """Holds nodes of the tree, as a request does. The least recently used go when it is over `capacity` bytes.
+
+    A prefix that two entries share counts twice, so the real size is never above `size`.
+    """
+
+    def __init__(self, tree: PrefixTree, capacity: int) -> None:
+        self.tree, self.capacity = tree, capacity
+        self.size = 0
+        self._entries: OrderedDict[Hashable, tuple[Sequence[Node], int]] = OrderedDict()
+        self._pinned: set[Node] = set()
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
+    def keep_marks(self, leaves: Sequence[Node], fixed: int) -> None:
+        """Keep each marked state above the leaves. The one at depth `fixed` stays for good, and is not counted."""
+        for node in nodes_above(leaves):
+            if not node.marked or node.left or node in self._pinned:
+                continue
+            if node.end == fixed:
+                self._pinned.add(node)
+                self.tree.hold(node)
+            else:
+                self.keep(node, [node])
+
+    def keep(self, key: Hashable, leaves: Sequence[Node]) -> None:
+        """Keep everything that is computed above the leaves, finished or not, in place of the key's last entry."""
+        size = self._bytes(leaves)
+        if size > self.capacity:
+            self.drop(key)
+            return
+        for leaf in leaves:
+            self.tree.hold(leaf)
+        self.drop(key)
+        self._entries[key] = leaves, size
+        self.size += size
+        while self.size > self.capacity:
+            self.drop(next(iter(self._entries)))
+
+    def drop(self, key: Hashable) -> None:
+        leaves, size = self._entries.pop(key, ((), 0))
+        self.size -= size
+        for leaf in leaves:
+            self.tree.release(leaf)
+
+    def clear(self) -> None:
+        for key in list(self._entries):
+            self.drop(key)
+
+    def _bytes(self, leaves: Sequence[Node]) -> int:
+        state, pinned = self.tree.pools.state, set(nodes_above(self._pinned))
+        nodes = [node for node in nodes_above(leaves) if node not in pinned]
+        return sum(encoding.nbytes for encoding in {x for node in nodes for _, x in node.images}) + sum(
+            (node.slot != NO_SLOT) * state.slot_bytes
+            + len(node.rows) * state.row_bytes
+            + (0 if node.hidden is None else node.hidden.nbytes)
+            + len(node.keys) * _TOKEN_BYTES
+            + _NODE_BYTES
+            for node in nodes
+        )

@@ -1,0 +1,158 @@
+"""The Python interface."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from onelook.checkpoint import Checkpoint, Modality
+from onelook.engine.jobs import Job, Tally, timed
+from onelook.engine.worker import Worker
+from onelook.prompt.images import ImageReader, Picture
+from onelook.prompt.prompts import Plan, Prompter
+from onelook.prompt.recipes import NAMES, make_recipe
+from onelook.protocol.answers import ImageSize, Response, Usage, answer
+from onelook.protocol.content import Content
+from onelook.protocol.errors import OnelookError, SetupError
+from onelook.protocol.questions import CuaForm, Question
+from onelook.protocol.request import Attachment, Request, build_request
+from onelook.protocol.schema import at
+
+
+@dataclass(frozen=True)
+class Info:
+    """Which weights answer, where and how. `names` are the models that a response can name."""
+
+    model: str
+    names: tuple[str, ...]
+    notice: str | None
+    recipe: str | None
+    device: str
+    dtype: str
+    threads: int
+    sees_images: bool
+    reference: bool = False
+
+    def __str__(self) -> str:
+        adapters = " and ".join(name.rpartition(":")[2] for name in self.names)
+        adapters = f" ({adapters})" if len(self.names) > 1 else ""
+        threads = f", {self.threads} thread{'s' * (self.threads > 1)}" if self.device == "cpu" else ""
+        line = f"{self.model}{adapters} on {self.device}{threads}, in {self.dtype}" + ", plain path" * self.reference
+        return f"{line}\n{self.notice}" if self.notice else line
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Totals since the model was loaded, and the present state of the queue and the cache."""
+
+    passes: int
+    tokens_computed: int
+    images_encoded: int
+    rows_projected: int
+    waiting: int
+    cache_bytes: int
+
+
+class Engine:
+    """A loaded model, made by `onelook.load`. It is safe to share between threads, whose requests then share passes."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        info: Info,
+        worker: Worker,
+        prompter: Prompter,
+        reader: ImageReader | None,
+        max_request_tokens: int,
+    ) -> None:
+        self.info = info
+        self._checkpoint, self._prompter, self._reader = checkpoint, prompter, reader
+        self._open_worker: Worker | None = worker
+        self._recipe = make_recipe(info.recipe, prompter, checkpoint) if info.recipe else None
+        self._max_request_tokens = max_request_tokens
+
+    def decide(
+        self,
+        state: Content,
+        questions: Mapping[str, Question | Mapping[str, Any]],
+        *,
+        cua: CuaForm | Mapping[str, Any] | None = None,
+    ) -> Response:
+        """Answer every question about the state: an `Image`, text, JSON values, or a mix."""
+        future = self.submit(build_request(state, questions, cua))
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after an interrupt
+
+    def submit(self, request: Request, progress: Callable[[float], None] | None = None) -> Future[Response]:
+        """Check and queue a request. Cancelling the future drops its work, but what is finished stays cached.
+
+        Images are decoded and prompts built on the calling thread. `progress` is called on the model's, from 0 to 1.
+        """
+        self._worker.check_room()
+        adapter, tally = self._adapter(request), Tally()
+        with timed("image", [tally] if request.images else []):
+            pictures = self._read(request.images)
+        plan = self._respond(request, pictures, adapter, tally)
+        return self._worker.submit(Job(plan, adapter, tally, self._max_request_tokens, progress))
+
+    def stats(self) -> Stats:
+        runner = self._worker.runner
+        return Stats(**asdict(runner.totals), waiting=self._worker.waiting, cache_bytes=runner.cache_bytes)
+
+    def clear_cache(self) -> None:
+        """Forget everything that came from a request. The system prompt's state stays."""
+        self._worker.clear_cache()
+
+    def close(self) -> None:
+        """Free the model. Requests that still wait fail."""
+        worker, self._open_worker = self._open_worker, None
+        if worker:
+            worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _worker(self) -> Worker:
+        if (worker := self._open_worker) is None:
+            raise OnelookError("the engine is closed")
+        return worker
+
+    def _adapter(self, request: Request) -> Modality | None:
+        modality: Modality = "multimodal" if request.images else "text"
+        return modality if self._checkpoint.adapter_for(modality) else None
+
+    def _read(self, images: Sequence[Attachment]) -> list[Picture]:
+        pictures = []
+        for attachment in images:
+            with at(*attachment.loc):
+                assert self._reader is not None  # `adapter_for` has refused images on a text-only model
+                pictures.append(self._reader.read(attachment.image))
+        return pictures
+
+    def _respond(
+        self, request: Request, pictures: list[Picture], adapter: Modality | None, tally: Tally
+    ) -> Plan[Response]:
+        if self._recipe is None:
+            raise missing_recipe(self.info.model)
+        probabilities = yield from self._recipe.plan(request, pictures)
+        return Response(
+            model=self._checkpoint.adapters[adapter].name if adapter else self.info.model,
+            answers={name: answer(asked, probabilities[name].tolist()) for name, asked in request.questions.items()},
+            usage=Usage(
+                input_tokens=tally.input_tokens,
+                x_computed_tokens=tally.computed_tokens,
+                x_cached_tokens=tally.cached_tokens,
+            ),
+            x_images=[ImageSize(width=picture.pixels.shape[1], height=len(picture.pixels)) for picture in pictures],
+            x_seconds=tally.seconds,
+        )
+
+
+def missing_recipe(model: str) -> SetupError:
+    return SetupError(f"nothing says which prompt {model} was trained on: pass --recipe ({', '.join(NAMES)})")

@@ -1,0 +1,23 @@
+"""Runs every kernel once, so that the first request pays for no compilation."""
+
+import numpy as np
+
+from onelook.checkpoint import Modality
+from onelook.model.qwen import Model
+from onelook.ops.batch import NO_SLOT, Batch, Run
+
+_TOKENS = 4
+
+
+def warm(model: Model, adapter: Modality | None) -> None:
+    if tower := model.vision:
+        config = tower.config
+        side = config.spatial_merge_size
+        patches = tower.places.new_zeros((side * side, config.in_channels * config.patch_size**2))
+        for _ in tower.encode(patches, (side, side), adapter):
+            pass
+    tokens, state = np.arange(_TOKENS), model.new_state()
+    state.reserve(1, _TOKENS)
+    batch = Batch((Run(_TOKENS, NO_SLOT, 0, tokens, output=True),))
+    hidden = model.forward(model.embed(tokens, []), np.tile(tokens, (3, 1)), batch, state, adapter, lambda _: None)
+    model.logits(hidden, [0])
