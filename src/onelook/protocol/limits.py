@@ -7,6 +7,7 @@ MAX_NESTING = 64
 MAX_VALUES = 500_000  # of JSON; parsing is paid for before any token can be counted
 
 MAX_IMAGES = 8
+MAX_IMAGE_MENTIONS = 10_000
 MAX_IMAGE_PIXELS = 64_000_000
 MAX_IMAGE_BYTES = 256 * 2**20  # the largest image, uncompressed
 

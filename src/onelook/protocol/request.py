@@ -64,7 +64,7 @@ def assemble(state: Any, questions: Any, images: Sequence[Attachment] = (), cua:
 
 def check_image_count(count: int) -> None:
     if count > MAX_IMAGES:
-        raise RequestError(f"{count} images are over the limit of {MAX_IMAGES}")
+        raise RequestError(f"the request is over the limit of {MAX_IMAGES} images")
 
 
 def strings_in(value: Any) -> Iterator[str]:
