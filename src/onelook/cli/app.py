@@ -6,9 +6,15 @@ from typing import Annotated
 import typer
 
 import onelook
+from onelook.cli.decide import decide
+from onelook.cli.demo import demo
+from onelook.cli.serve import serve
 from onelook.cli.terminal import say
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(demo)
+app.command()(decide)
+app.command()(serve)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,145 @@
+"""`onelook decide`."""
+
+import functools
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from onelook.cli.options import ModelOptions, with_model_options
+from onelook.cli.terminal import printable, say
+from onelook.protocol.errors import RequestError, SetupError
+
+if TYPE_CHECKING:
+    from onelook.protocol.answers import Response
+    from onelook.protocol.request import Request
+
+
+def _flag(text: str, metavar: str = "TEXT") -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel="A request without JSON", show_default=False)
+
+
+@with_model_options
+def decide(
+    options: ModelOptions,
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[REQUEST.json | -]...", help="Bodies of /v1/systemone.", show_default=False),
+    ] = None,
+    image: Annotated[list[Path] | None, _flag("A screenshot. Repeat it for more.", "FILE")] = None,
+    state: Annotated[str | None, _flag("Text to decide about, alone or beside the image.")] = None,
+    ask: Annotated[list[str] | None, _flag("A goal or question. Repeat it for more. Alone: yes or no.")] = None,
+    option: Annotated[list[str] | None, _flag("An option to choose among. Repeat it.")] = None,
+    level: Annotated[list[str] | None, _flag("A level of a score, lowest first. Repeat it.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON response a line.")] = False,
+    url: Annotated[str | None, typer.Option(help="Ask the server there; load no model.", show_default=False)] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="ONELOOK_API_KEY", help="That server's key.", show_default=False)
+    ] = None,
+) -> None:
+    """Answer questions about a screenshot or a text."""
+    if image or state is not None or ask or option or level:
+        if files:
+            raise SetupError("give request files, or --image, --state and --ask, but not both")
+        requests = [("", _from_flags(image or [], state, ask or [], option or [], level or []))]
+    else:
+        requests = read_requests(files or [])
+    with _answerer(options, url, api_key) as answer:
+        for index, (name, request) in enumerate(requests):
+            with _naming(name):
+                response = answer(request)
+            if as_json:
+                print(json.dumps(response.model_dump(mode="json"), separators=(",", ":")), flush=True)
+            else:
+                _show(response, request, ("\n" * bool(index) + f"== {printable(name)}") if len(requests) > 1 else "")
+
+
+def read_requests(files: list[str]) -> list[tuple[str, "Request"]]:
+    """Every file's name and request, all checked before a model loads. `-`, or no file at all, is standard input."""
+    from onelook.protocol.wire import parse_request
+
+    if not files and sys.stdin.isatty():
+        raise SetupError("give a request file, or try: --image shot.png --ask 'Save it' --option Save --option Cancel")
+    requests = []
+    for file in files or ["-"]:
+        name = "standard input" if file == "-" else file
+        with _naming(name):
+            requests.append((name, parse_request(_read(file), folder=Path(file).parent)))
+    return requests
+
+
+def _read(file: str) -> bytes:
+    if Path(file).suffix.lower() in (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp"):
+        raise RequestError("this is an image, not a request: pass it with --image, and a question with --ask")
+    try:
+        return sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+    except OSError as error:
+        raise RequestError(error.strerror or str(error)) from None
+
+
+def _from_flags(
+    paths: list[Path], state: str | None, asks: list[str], options: list[str], levels: list[str]
+) -> "Request":
+    from onelook.protocol.content import to_json_values
+    from onelook.protocol.image import Image
+    from onelook.protocol.request import Attachment, assemble
+
+    if not paths and state is None:
+        raise SetupError("give something to decide about: --image FILE or --state TEXT")
+    if not (asks or options or levels):
+        raise SetupError("give a question: --ask TEXT, and --option for each possible answer")
+    if options and levels:
+        raise SetupError("give --option for a choice or --level for a score, but not both")
+    kind = "choice" if options else "score" if levels else "noul"
+    questions = {
+        f"q{number}": {"type": kind, "instructions": ask, "criteria": options or levels or None}
+        for number, ask in enumerate(asks or [""], 1)
+    }
+    body = to_json_values({"state": state, "questions": questions}, {})
+    images = {str(path): Image(path) for path in paths}
+    attachments = [Attachment(image, image.reference, (name,)) for name, image in images.items()]
+    return assemble(body["state"], body["questions"], attachments)
+
+
+@contextmanager
+def _answerer(
+    options: ModelOptions, url: str | None, api_key: str | None
+) -> Iterator[Callable[["Request"], "Response"]]:
+    if url is None:
+        from onelook.cli.progress import decide_with_progress
+
+        with options.load(warm_up=False) as engine:
+            yield functools.partial(decide_with_progress, engine)
+        return
+    from onelook.cli.client import Client
+
+    if options != ModelOptions():
+        raise SetupError("with --url the server's own model answers, so the model options cannot apply")
+    with Client(url, api_key) as client:
+        health = client.health()
+        say(f"{health.get('model')} at {client.url}" + (f"\n{health['x_notice']}" if "x_notice" in health else ""))
+        yield client.decide
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """Say which file a faulty request came from."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"{name}: {error}" if name else str(error)) from None
+
+
+def _show(response: "Response", request: "Request", heading: str) -> None:
+    from rich.console import Console
+
+    from onelook.cli.bars import show_response
+
+    console = Console()
+    if heading:
+        console.out(heading, style="bold", highlight=False)
+    show_response(response, request.questions, console)

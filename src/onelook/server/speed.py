@@ -1,0 +1,40 @@
+"""How fast the engine is on this machine, measured at start-up, and what that means for a client's timeout."""
+
+import math
+import random
+import time
+from typing import TYPE_CHECKING
+
+import PIL.Image
+
+from onelook.protocol.image import Image
+from onelook.protocol.questions import Choice
+
+if TYPE_CHECKING:
+    from onelook.engine.engine import Engine
+
+_TYPICAL_TOKENS = 1500  # 1,000 for a screenshot of 1280 by 800, and the rest for eight short questions
+_SDK_TIMEOUT = 10
+_PROBE_SIZE = (448, 288)
+
+
+def measure_speed(engine: "Engine") -> float:
+    """Tokens a second on one small request, which costs a sixth of a real screenshot."""
+    noise = random.Random(0).randbytes(math.prod(_PROBE_SIZE))
+    state = Image(PIL.Image.frombytes("L", _PROBE_SIZE, noise)) if engine.info.sees_images else noise[:64].hex()
+    question = Choice(instructions="Close the dialog", criteria={"Save": None, "Cancel": None})
+    started = time.perf_counter()
+    response = engine.decide(state, {"probe": question})
+    return max(1, response.usage.x_computed_tokens) / (time.perf_counter() - started)
+
+
+def describe_speed(tokens_a_second: float) -> str:
+    seconds = _TYPICAL_TOKENS / tokens_a_second
+    text = (
+        f"Measured {tokens_a_second:,.0f} tokens a second: about {seconds:.{2 if seconds < 1 else 1}f} s for "
+        f"{_TYPICAL_TOKENS:,} tokens, such as a new 1280×800 screenshot with eight questions."
+    )
+    if seconds < _SDK_TIMEOUT / 2:
+        return text
+    timeout = 30 * math.ceil(4 * seconds / 30)  # room for a larger screen, or a few requests ahead in the queue
+    return f"{text}\nThe official SDK waits {_SDK_TIMEOUT} s by default. Here, use TypeSafeClient(timeout={timeout})."

@@ -1,0 +1,66 @@
+"""What the server says about itself: health, models and metrics."""
+
+from datetime import datetime
+from typing import Literal
+
+from fastapi import APIRouter
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import BaseModel, Field
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse
+
+from onelook.server.service import service_of
+
+router = APIRouter(tags=["Status"])
+
+
+class Health(BaseModel):
+    status: Literal["ready"]
+    model: str
+    x_notice: str | None = Field(None, description="What to know before trusting this model's answers.")
+
+
+class ModelEntry(BaseModel):
+    name: str
+    description: str
+    release_date: str = Field(description="The day the server started: a checkpoint carries no date.")
+
+
+class OpenAIModelEntry(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "onelook"
+
+
+class Models(BaseModel):
+    """The same models twice: `models` for System One's clients, `data` for OpenAI's."""
+
+    models: list[ModelEntry]
+    object: Literal["list"] = "list"
+    data: list[OpenAIModelEntry]
+
+
+@router.get("/health", summary="Whether the model is ready", response_model_exclude_none=True)
+async def health(http: Request) -> Health:
+    """Needs no key. While `onelook serve` loads and warms up the model, the status is 503."""
+    info = service_of(http).engine.info
+    return Health(status="ready", model=info.model, x_notice=info.notice)
+
+
+@router.get("/v1/models", summary="The names that responses can carry")
+async def models(http: Request) -> Models:
+    info = service_of(http).engine.info
+    started: datetime = http.app.state.started
+    description = f"Served by onelook on {info.device} in {info.dtype}. {info.notice or ''}".strip()
+    return Models(
+        models=[
+            ModelEntry(name=name, description=description, release_date=str(started.date())) for name in info.names
+        ],
+        data=[OpenAIModelEntry(id=name, created=int(started.timestamp())) for name in info.names],
+    )
+
+
+@router.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)
+async def metrics(http: Request) -> PlainTextResponse:
+    return PlainTextResponse(http.app.state.metrics.render(), media_type=CONTENT_TYPE_LATEST)
