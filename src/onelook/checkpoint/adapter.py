@@ -63,8 +63,9 @@ def read_loras(folder: Path, base: Shapes, vision_only: bool) -> tuple[dict[str,
         adapted = {module: name for module, name in full_names.items() if settings.adapts(name)}
         expected = _shapes(settings, adapted, linears)
         scales = {module: settings.scale(name) for module, name in adapted.items()}
-    except re.error as error:
-        raise CheckpointError(f"{folder / SETTINGS}: {error.pattern!r} is not a regular expression: {error}") from None
+    except (re.error, OverflowError, RecursionError) as error:
+        pattern = repr(error.pattern) if isinstance(error, re.error) else "a pattern"
+        raise CheckpointError(f"{folder / SETTINGS}: {pattern} is not a regular expression: {error}") from None
     refuse(folder, [*_diagnosis(found, expected, base), *faults, *differences(expected, found)])
     if not adapted and not vision_only:
         raise CheckpointError(f"{folder / SETTINGS}: target_modules matches no module of this model")

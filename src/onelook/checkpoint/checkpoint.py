@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from onelook.checkpoint import vocabulary
 from onelook.checkpoint.adapter import MODALITIES, Adapter, Modality, adapter_folders, read_loras
@@ -12,9 +12,10 @@ from onelook.checkpoint.config import Config, read_config
 from onelook.checkpoint.faults import Faults, collecting
 from onelook.checkpoint.inventory import Shapes, is_visual, model_shapes
 from onelook.checkpoint.lora_settings import SETTINGS
-from onelook.checkpoint.marker import Marker, read_marker
+from onelook.checkpoint.marker import read_marker
 from onelook.checkpoint.memory import available_memory
 from onelook.checkpoint.preprocessing import Preprocessing, read_preprocessing
+from onelook.checkpoint.published import is_pinned
 from onelook.checkpoint.sources import Source, find_sources
 from onelook.checkpoint.tensor_file import TensorView
 from onelook.checkpoint.weights import is_needed, read_weights
@@ -74,25 +75,27 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    model: str | Path | None = None, adapter: str | Path | None = None, *, vision_only: bool = False
+    model: str | Path | None = None,
+    adapter: str | Path | None = None,
+    *,
+    vision_only: bool = False,
+    refresh: bool = False,
 ) -> Checkpoint:
     """Find a model, downloading it if need be, and check it. With no arguments it is Cua-S1.
 
     `vision_only` opens just the vision tower and its LoRA; language tensors and the tokenizer need not be there.
+    `refresh` asks the Hub whether a cached branch has moved.
     """
-    base, tuned = find_sources(model, adapter)
+    base, tuned = find_sources(model, adapter, refresh)
     config = read_config(base.folder)
     if vision_only and config.vision is None:
         raise CheckpointError(f"{base.folder} is a text-only model: it has no vision tower")
     shapes = {name: shape for name, shape in model_shapes(config).items() if is_needed(name, vision_only)}
-    # An adapter changes what the model is, so the base's name and recipe say nothing about the pair.
-    top = tuned or base
-    marker = read_marker(top.folder)
-    name = marker.name or top.name
+    about = _identify(base, tuned)
     faults: list[str] = []
     with collecting(faults):
         weights = read_weights(base.folder, shapes, vision_only)
-    adapters = _read_adapters(tuned.folder, name, marker, shapes, vision_only, faults) if tuned else {}
+    adapters = _read_adapters(tuned.folder, about, shapes, vision_only, faults) if tuned else {}
     with collecting(faults):
         preprocessing = read_preprocessing(base.folder, config.vision) if config.vision else None
     if not vision_only:
@@ -100,22 +103,35 @@ def open_checkpoint(
             vocabulary.check_tokenizer_files(base.folder)
     if faults:
         raise Faults(faults)
-    is_pair = tuned is not None and set(adapter_folders(tuned.folder)) == set(MODALITIES)
+    sources = (base, tuned) if tuned else (base,)
     return Checkpoint(
-        name=name,
-        folder=base.folder,
-        config=config,
-        preprocessing=preprocessing,
-        weights=weights,
-        adapters=adapters,
-        recipe=marker.recipe or top.recipe or ("cua" if is_pair else None),
-        notice=marker.notice or read_marker(base.folder).notice,
-        sources=(base, tuned) if tuned else (base,),
+        about.name, base.folder, config, preprocessing, weights, adapters, about.recipe, about.notice, sources
     )
 
 
+class _Identity(NamedTuple):
+    name: str
+    recipe: str | None
+    notice: str | None
+    modalities: tuple[Modality, ...] | None = None
+
+
+def _identify(base: Source, tuned: Source | None) -> _Identity:
+    under = read_marker(base.folder)
+    base_name = under.name or base.name
+    if tuned is None:
+        return _Identity(base_name, under.recipe or base.recipe, under.notice)
+    over = read_marker(tuned.folder)
+    stands_for_both = tuned.folder == base.folder or (is_pinned(base.name) and is_pinned(tuned.name))
+    name = over.name or (tuned.name if stands_for_both else f"{base_name}+{tuned.name}")
+    by_layout = "cua" if set(adapter_folders(tuned.folder)) == set(MODALITIES) else None
+    # The base's Hub id is not consulted: an adapter on stock Qwen may have been trained on any prompt.
+    recipe = over.recipe or tuned.recipe or by_layout or under.recipe
+    return _Identity(name, recipe, over.notice or under.notice, over.modalities)
+
+
 def _read_adapters(
-    folder: Path, name: str, marker: Marker, base: Shapes, vision_only: bool, faults: list[str]
+    folder: Path, about: _Identity, base: Shapes, vision_only: bool, faults: list[str]
 ) -> dict[Modality, Adapter]:
     folders = adapter_folders(folder)
     if not folders:
@@ -127,8 +143,8 @@ def _read_adapters(
     for stated, path in folders.items():
         with collecting(faults):
             loras, made_on = read_loras(path, base, vision_only)
-            modalities = (stated,) if stated else marker.modalities or (made_on if has_tower else "text",)
+            modalities = (stated,) if stated else about.modalities or (made_on if has_tower else "text",)
             if "multimodal" not in modalities and any(map(is_visual, loras)):
                 raise CheckpointError(f"{path} changes the vision tower, which a text adapter would leave unused")
-            adapters |= dict.fromkeys(modalities, Adapter(f"{name}:{stated}" if stated else name, loras))
+            adapters |= dict.fromkeys(modalities, Adapter(f"{about.name}:{stated}" if stated else about.name, loras))
     return adapters

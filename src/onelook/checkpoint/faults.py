@@ -30,10 +30,14 @@ def refuse(where: object, faults: Sequence[str]) -> None:
         raise Faults([f"{where}: {fault}" for fault in faults])
 
 
+def faults_of(error: CheckpointError) -> tuple[str, ...]:
+    return error.faults if isinstance(error, Faults) else (str(error),)
+
+
 @contextmanager
 def collecting(faults: list[str]) -> Iterator[None]:
     """Note a block's faults and go on, so that one report covers every part."""
     try:
         yield
     except CheckpointError as error:
-        faults.extend(error.faults if isinstance(error, Faults) else [str(error)])
+        faults.extend(faults_of(error))

@@ -4,8 +4,9 @@ import json
 import os
 import reprlib
 from collections import Counter
+from functools import cache
 from pathlib import Path, PureWindowsPath
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -35,7 +36,8 @@ def file_in(folder: Path, name: str) -> Path:
 def _roots(folder: Path) -> list[Path]:
     real = folder.resolve()
     repositories = [p.parent for p in real.parents if p.name == "snapshots" and p.parent.name.startswith("models--")]
-    return [real, *((repository / "blobs").resolve() for repository in repositories)]
+    # A repository's blobs may themselves be links into a store that the whole cache shares.
+    return [real, *((owner / "blobs").resolve() for folder in repositories for owner in (folder, folder.parent))]
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
@@ -81,10 +83,15 @@ def parse_json(text: str | bytes, where: object) -> dict[str, Any]:
     return value
 
 
+@cache
+def _validator(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
 def typed(kind: type[T], value: object, where: object, *inside: str) -> T:
     """Check `value` against the annotations of `kind`, naming each field at fault. `inside` is the path to `value`."""
     try:
-        return TypeAdapter(kind).validate_python(value)
+        return cast(T, _validator(cast(type, kind)).validate_python(value))
     except ValidationError as error:
         faults = []
         for fault in error.errors():

@@ -34,9 +34,10 @@ def is_needed(stored_name: str, vision_only: bool) -> bool:
     return is_visual(name) if vision_only else not name.startswith("mtp.")
 
 
-def read_routes(folder: Path) -> dict[str, str]:
-    """The shard that the index gives for each tensor."""
-    return typed(dict[str, str], read_json(folder, INDEX).get("weight_map"), folder / INDEX, "weight_map")
+def read_routes(folder: Path, vision_only: bool) -> dict[str, str]:
+    """The shard that the index gives for each needed tensor."""
+    routes = typed(dict[str, str], read_json(folder, INDEX).get("weight_map"), folder / INDEX, "weight_map")
+    return {name: shard for name, shard in routes.items() if is_needed(name, vision_only)}
 
 
 def refuse_other_formats(where: object, file_names: list[str]) -> None:
@@ -58,7 +59,7 @@ def _read_files(folder: Path, vision_only: bool) -> list[TensorView]:
 
 
 def _read_shards(folder: Path, vision_only: bool) -> list[TensorView]:
-    routes = {name: shard for name, shard in read_routes(folder).items() if is_needed(name, vision_only)}
+    routes = read_routes(folder, vision_only)
     shards = {shard: read_tensor_file(file_in(folder, shard)) for shard in sorted(set(routes.values()))}
     faults = [f"{n!r} is routed to {shard}, which lacks it" for n, shard in routes.items() if n not in shards[shard]]
     homes: dict[str, str] = {}
