@@ -2,7 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: test lint
+.PHONY: demo test lint
+
+demo: .venv/core
+	$(BIN)/onelook demo
 
 test: .venv/dev
 	$(BIN)/python -m pytest
@@ -16,6 +19,10 @@ lint: .venv/dev
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade "pip>=25.1"
+
+.venv/core: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet --group torch --editable .
+	touch $@
 
 .venv/dev: pyproject.toml | .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --group dev --editable ".[parity]"

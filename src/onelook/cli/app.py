@@ -6,8 +6,11 @@ from typing import Annotated
 import typer
 
 import onelook
+from onelook.cli.bench import bench
 from onelook.cli.decide import decide
 from onelook.cli.demo import demo
+from onelook.cli.inspect import inspect
+from onelook.cli.pull import pull
 from onelook.cli.serve import serve
 from onelook.cli.terminal import say
 
@@ -15,6 +18,9 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command()(decide)
 app.command()(serve)
+app.command()(bench)
+app.command()(inspect)
+app.command()(pull)
 
 
 def _print_version(wanted: bool) -> None:
