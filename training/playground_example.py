@@ -19,7 +19,7 @@ def main() -> None:
     names = [f"screen-{number}.png" for number in range(1, len(SCREENS) + 1)]
     for name, screen in zip(names, SCREENS, strict=True):
         screen.draw().save(STATIC / name, optimize=True)
-    questions = [topic.question() for topic in TOPICS if topic.name in ("next", "dialog", "upload")]
+    questions = [topic.question() for topic in TOPICS if topic.name in ("next", "dialog", "terms", "upload")]
     (STATIC / "example.json").write_text(json.dumps({"screens": names, "questions": questions}, indent=2) + "\n")
 
 
