@@ -50,7 +50,7 @@ def decide(
         requests = read_requests(files or [])
     with _answerer(options, url, api_key) as answer:
         for index, (name, request) in enumerate(requests):
-            with _naming(name):
+            with naming(name):
                 response = answer(request)
             if as_json:
                 print(json.dumps(response.model_dump(mode="json"), separators=(",", ":")), flush=True)
@@ -67,12 +67,12 @@ def read_requests(files: list[str]) -> list[tuple[str, "Request"]]:
     requests = []
     for file in files or ["-"]:
         name = "standard input" if file == "-" else file
-        with _naming(name):
-            requests.append((name, parse_request(_read(file), folder=Path(file).parent)))
+        with naming(name):
+            requests.append((name, parse_request(read_body(file), folder=Path(file).parent)))
     return requests
 
 
-def _read(file: str) -> bytes:
+def read_body(file: str) -> bytes:
     if Path(file).suffix.lower() in (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp"):
         raise RequestError("this is an image, not a request: pass it with --image, and a question with --ask")
     try:
@@ -126,7 +126,7 @@ def _answerer(
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def naming(name: str) -> Iterator[None]:
     """Say which file a faulty request came from."""
     try:
         yield

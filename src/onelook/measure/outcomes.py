@@ -1,0 +1,17 @@
+"""Answers of every type in one form."""
+
+from onelook.protocol.answers import Answer, NoulAnswer
+
+Outcome = str | int | bool
+"""A choice's option, a score's level, or a noul's yes or no."""
+
+
+def distribution(answer: Answer) -> dict[Outcome, float]:
+    if isinstance(answer, NoulAnswer):
+        return {True: answer.noul, False: 1 - answer.noul}
+    return {outcome: probability for outcome, probability in answer.probabilities.items()}  # noqa: C416
+
+
+def likeliest(answer: Answer) -> tuple[Outcome, float]:
+    """The most probable outcome, the first among equals, and its probability."""
+    return max(distribution(answer).items(), key=lambda pair: pair[1])
