@@ -16,9 +16,13 @@ _MOST_ROWS = 10
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
-def show_response(response: Response, questions: Mapping[str, Question], console: Console | None = None) -> None:
+def show_response(
+    response: Response, questions: Mapping[str, Question], console: Console | None = None, heading: str = ""
+) -> None:
     """Print every answer under its question, then what the request cost."""
     console = console or Console()
+    if heading:
+        console.print(Text(f"\n== {_words(heading, console)}", "bold"), soft_wrap=True)
     for name, answer in response.answers.items():
         instructions = questions[name].instructions
         asked = f"  {_words(instructions, console)}" if instructions else ""
@@ -37,10 +41,10 @@ def _table(answer: Answer, console: Console) -> Table:
     width = min(_BAR_WIDTH, console.width // 3)
     table = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
     table.add_column(overflow="fold", max_width=48)
-    table.add_column(no_wrap=True, width=width)
-    table.add_column(no_wrap=True, justify="right")
+    table.add_column(no_wrap=True, overflow="crop")
+    table.add_column(no_wrap=True, overflow="crop", justify="right")
     for index, (label, probability) in enumerate(rows):
-        cells = Text(bar(probability * width, console), "green" if index == best else "blue")
+        cells = Text(bar(probability * width, console).ljust(width), "green" if index == best else "blue")
         table.add_row(Text(_words(label, console)), cells, f"{probability:.1%}", style="bold" if index == best else "")
     return table
 

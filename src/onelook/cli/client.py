@@ -2,14 +2,14 @@
 
 import ipaddress
 import json
-import time
+from time import monotonic, sleep
 from types import TracebackType
 from typing import Any, Self
 
 import httpx2
 
 from onelook.protocol.answers import Response
-from onelook.protocol.errors import ModelError, OnelookError, OverloadedError, RequestError, SetupError
+from onelook.protocol.errors import Location, ModelError, OnelookError, OverloadedError, RequestError, SetupError
 from onelook.protocol.request import Request
 from onelook.protocol.wire import to_body
 
@@ -39,7 +39,11 @@ class Client:
         return self._call("GET", "/health")
 
     def decide(self, request: Request) -> Response:
-        body = self._call("POST", "/v1/systemone", json.dumps(to_body(request)).encode())
+        sent = to_body(request)
+        try:
+            body = self._call("POST", "/v1/systemone", json.dumps(sent).encode())
+        except RequestError as error:
+            raise RequestError(error.message, _own_location(error.loc, request, sent)) from None
         try:
             return Response.model_validate(body)
         except ValueError:
@@ -52,15 +56,15 @@ class Client:
         self._http.close()
 
     def _call(self, method: str, path: str, content: bytes | None = None) -> dict[str, Any]:
-        deadline = time.monotonic() + self._patience
+        deadline = monotonic() + self._patience
         while True:
             try:
                 reply = self._http.request(method, path, content=content)
             except httpx2.HTTPError as error:
                 raise SetupError(f"no answer from {self.url} ({error}); is `onelook serve` running there?") from None
-            if reply.status_code not in (429, 503) or time.monotonic() + _retry_after(reply) > deadline:
+            if reply.status_code not in (429, 503) or monotonic() + _retry_after(reply) > deadline:
                 return self._read(reply)
-            time.sleep(_retry_after(reply))
+            sleep(_retry_after(reply))
 
     def _read(self, reply: httpx2.Response) -> dict[str, Any]:
         try:
@@ -86,6 +90,15 @@ class Client:
             case status, {"detail": {"message": str(message)}}:
                 return SetupError(f"{self.url} answered {status}: {message}")
         return SetupError(f"{self.url} did not answer as a System One server (status {reply.status_code})")
+
+
+def _own_location(loc: Location, request: Request, sent: dict[str, Any]) -> Location:
+    """Where the user put the image that the server knows only by its place in the body."""
+    assets = sent.get("assets", {})
+    listed = [each for each in request.images if each.reference not in assets]
+    places: dict[Location, Location] = {("images", index): each.loc for index, each in enumerate(listed)}
+    places |= {("assets", each.reference): each.loc for each in request.images}
+    return places.get(loc, loc)
 
 
 def _base_url(url: str) -> httpx2.URL:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from onelook.cli.options import ModelOptions, with_model_options
-from onelook.cli.terminal import printable, say
+from onelook.cli.terminal import say
 from onelook.protocol.errors import RequestError, SetupError
 
 if TYPE_CHECKING:
@@ -42,20 +42,24 @@ def decide(
     ] = None,
 ) -> None:
     """Answer questions about a screenshot or a text."""
+    from onelook.cli.bars import show_response
+
     if image or state is not None or ask or option or level:
         if files:
             raise SetupError("give request files, or --image, --state and --ask, but not both")
         requests = [("", _from_flags(image or [], state, ask or [], option or [], level or []))]
     else:
         requests = read_requests(files or [])
+    if url is None:
+        _check_images(requests)
     with _answerer(options, url, api_key) as answer:
-        for index, (name, request) in enumerate(requests):
+        for name, request in requests:
             with naming(name):
                 response = answer(request)
             if as_json:
                 print(json.dumps(response.model_dump(mode="json"), separators=(",", ":")), flush=True)
             else:
-                _show(response, request, ("\n" * bool(index) + f"== {printable(name)}") if len(requests) > 1 else "")
+                show_response(response, request.questions, heading=name if len(requests) > 1 else "")
 
 
 def read_requests(files: list[str]) -> list[tuple[str, "Request"]]:
@@ -105,6 +109,17 @@ def _from_flags(
     return assemble(body["state"], body["questions"], attachments)
 
 
+def _check_images(requests: list[tuple[str, "Request"]]) -> None:
+    """A damaged image should not be found only after gigabytes of weights have been fetched."""
+    from onelook.prompt.images import decode
+    from onelook.protocol.schema import at
+
+    for name, request in requests:
+        for attachment in request.images:
+            with naming(name), at(*attachment.loc):
+                decode(attachment.image)
+
+
 @contextmanager
 def _answerer(
     options: ModelOptions, url: str | None, api_key: str | None
@@ -132,14 +147,3 @@ def naming(name: str) -> Iterator[None]:
         yield
     except RequestError as error:
         raise RequestError(f"{name}: {error}" if name else str(error)) from None
-
-
-def _show(response: "Response", request: "Request", heading: str) -> None:
-    from rich.console import Console
-
-    from onelook.cli.bars import show_response
-
-    console = Console()
-    if heading:
-        console.out(heading, style="bold", highlight=False)
-    show_response(response, request.questions, console)

@@ -76,6 +76,7 @@ def saying_not_ready(listener: socket.socket, settings: Settings) -> Iterator[No
 def _server(app: ASGIApp, settings: Settings, lifespan: bool = True) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
+        loop="asyncio",
         http=_Connection,
         ws="none",
         lifespan="on" if lifespan else "off",

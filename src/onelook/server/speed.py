@@ -16,11 +16,20 @@ if TYPE_CHECKING:
 _TYPICAL_TOKENS = 1500  # 1,000 for a screenshot of 1280 by 800, and the rest for eight short questions
 _SDK_TIMEOUT = 10
 _PROBE_SIZE = (448, 288)
+_PROBES, _PROBE_SECONDS = 3, 1.0
 
 
 def measure_speed(engine: "Engine") -> float:
-    """Tokens a second on one small request, which costs a sixth of a real screenshot."""
-    noise = random.Random(0).randbytes(math.prod(_PROBE_SIZE))
+    """Tokens a second on a small request, a sixth of a real one. A fast machine has time for the best of a few."""
+    started, speeds = time.perf_counter(), list[float]()
+    while len(speeds) < _PROBES and time.perf_counter() - started < _PROBE_SECONDS:
+        speeds.append(_probe(engine, len(speeds)))
+    engine.clear_cache()
+    return max(speeds)
+
+
+def _probe(engine: "Engine", seed: int) -> float:
+    noise = random.Random(seed).randbytes(math.prod(_PROBE_SIZE))
     state = Image(PIL.Image.frombytes("L", _PROBE_SIZE, noise)) if engine.info.sees_images else noise[:64].hex()
     question = Choice(instructions="Close the dialog", criteria={"Save": None, "Cancel": None})
     started = time.perf_counter()
