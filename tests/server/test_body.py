@@ -1,0 +1,132 @@
+import gzip
+import json
+import tempfile
+import tracemalloc
+import zlib
+
+import pytest
+from pytest import approx
+
+from onelook.server.body import zstd
+from support.bodies import body, picture, probabilities, screenshot_body
+from support.servers import connect, head, serving, wait_until
+
+LIMIT = 20_000
+DOCUMENT = json.dumps(body()).encode()
+COMPRESSORS = {"zstd": zstd.compress, "gzip": gzip.compress, "deflate": zlib.compress}
+WITH_PART = json.dumps(body("@", assets={"@": {"part": "shot"}})).encode()
+
+
+@pytest.fixture(scope="module")
+def strict(engine):
+    with serving(engine, max_body_bytes=LIMIT) as client:
+        yield client
+
+
+def post(server, content, **headers):
+    return server.post("/v1/systemone", content=content, headers={k.replace("_", "-"): v for k, v in headers.items()})
+
+
+def multipart(*parts):
+    heads = (b'--b\r\nContent-Disposition: form-data; name="%s"\r\n\r\n%s\r\n' % part for part in parts)
+    return b"".join(heads) + b"--b--\r\n"
+
+
+def read_to_end(connection):
+    with connection, connection.makefile("rb") as file:
+        try:
+            return file.read()
+        except ConnectionResetError:
+            return b""
+
+
+@pytest.mark.parametrize("kind", ["application/json", "application/x-www-form-urlencoded", "text/plain", ";;;"])
+def test_json_is_read_whatever_its_label(server, kind):
+    assert post(server, DOCUMENT, content_type=kind).status_code == 200
+
+
+@pytest.mark.parametrize("encoding", COMPRESSORS)
+def test_a_compressed_body_must_be_whole(server, encoding):
+    packed = COMPRESSORS[encoding](DOCUMENT)
+    assert post(server, packed, content_encoding=encoding.upper()).status_code == 200
+    for broken in (packed[:-3], packed + packed, DOCUMENT):
+        assert encoding in post(server, broken, content_encoding=encoding).json()["detail"][0]["msg"]
+
+
+def test_an_unknown_encoding_gets_415(server):
+    assert post(server, DOCUMENT, content_encoding="br").status_code == 415
+
+
+def test_the_limit_on_a_body_is_exact_with_or_without_a_length(strict):
+    for wrap in (bytes, lambda data: iter([data[:100], data[100:]])):
+        assert post(strict, wrap(DOCUMENT.ljust(LIMIT))).status_code == 200
+        reply = post(strict, wrap(DOCUMENT.ljust(LIMIT + 1)))
+        assert (reply.status_code, reply.json()["detail"]["error_type"]) == (413, "request_too_large")
+
+
+def test_a_length_over_the_limit_is_refused_before_the_body_is_sent(strict):
+    with connect(strict) as connection:
+        connection.sendall(head(10**12, "Expect: 100-continue\r\n"))
+        assert connection.recv(100).startswith(b"HTTP/1.1 413")
+
+
+@pytest.mark.parametrize("encoding", ["zstd", "gzip"])
+def test_decompression_stops_at_the_limit(strict, encoding):
+    bomb = COMPRESSORS[encoding](b" " * 16_000_000)
+    tracemalloc.start()
+    try:
+        reply = post(strict, bomb, content_encoding=encoding)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert reply.status_code == 413
+    assert "once decompressed" in reply.text
+    assert peak < 8_000_000
+
+
+def test_unfinished_uploads_share_a_bounded_memory_and_give_it_back(strict):
+    connections = [connect(strict) for _ in range(8)]
+    for connection in connections:
+        connection.sendall(head(LIMIT) + b" " * (LIMIT - 1))
+    wait_until(lambda: post(strict, b"{ broken }").status_code == 429)
+    for connection in connections:
+        connection.close()
+    wait_until(lambda: post(strict, DOCUMENT).status_code == 200)
+
+
+def test_a_request_that_stalls_is_cut_off_while_others_are_served(engine):
+    with serving(engine, upload_seconds=0.3) as server:
+        silent, in_headers, in_body = (connect(server) for _ in range(3))
+        in_headers.sendall(head(100)[:30])
+        in_body.sendall(head(100) + b"{")
+        assert post(server, DOCUMENT).status_code == 200
+        assert read_to_end(in_body).startswith(b"HTTP/1.1 408")
+        assert (read_to_end(in_headers), read_to_end(silent)) == (b"", b"")
+
+
+def test_a_large_multipart_screenshot_never_touches_the_disk(server, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")
+    files = {"request": (None, WITH_PART), "shot": ("shot.png", picture() + bytes(2**21))}
+    answers = server.post("/v1/systemone", files=files).json()["answers"]
+    expected = server.post("/v1/systemone", json=screenshot_body()).json()["answers"]
+    assert probabilities(answers) == approx(probabilities(expected), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("content", "boundary", "message"),
+    [
+        (multipart((b"request", WITH_PART), (b"shot", picture()))[:-20], "b", "cut short"),
+        (multipart((b"request", DOCUMENT)), "other", "malformed"),
+        (multipart((b"request", DOCUMENT)), "", "malformed"),
+        (multipart((b"request", DOCUMENT)), "b" * 500, "malformed"),
+        (multipart((b"shot", picture())), "b", "named 'request'"),
+        (multipart((b"request", DOCUMENT), (b"request", DOCUMENT)), "b", "a name of its own"),
+        (multipart((b"request", DOCUMENT), (b"\xff", b"x")), "b", "no asset uses"),
+        (multipart(*((b"%d" % index, b"x") for index in range(10))), "b", "limit of 8 images"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_broken_multipart_body_gets_422(server, content, boundary, message):
+    reply = post(server, content, content_type=f"multipart/form-data; boundary={boundary}")
+    assert reply.status_code == 422
+    assert message in reply.json()["detail"][0]["msg"]
