@@ -14,8 +14,10 @@ from onelook.protocol.errors import (
 
 if TYPE_CHECKING:
     from onelook.engine.engine import Engine
+    from onelook.engine.generation import Generation
     from onelook.engine.loading import load
     from onelook.protocol.answers import Response
+    from onelook.protocol.chat import Completion
     from onelook.protocol.image import Image
     from onelook.protocol.questions import Choice, CuaForm, CuaOption, Noul, Score
 
@@ -23,9 +25,11 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "Choice",
+    "Completion",
     "CuaForm",
     "CuaOption",
     "Engine",
+    "Generation",
     "Image",
     "ModelError",
     "Noul",
@@ -41,9 +45,11 @@ __all__ = [
 # Imported on first use, so that `import onelook` costs neither PyTorch nor pydantic.
 _HOMES = {
     "Choice": "protocol.questions",
+    "Completion": "protocol.chat",
     "CuaForm": "protocol.questions",
     "CuaOption": "protocol.questions",
     "Engine": "engine.engine",
+    "Generation": "engine.generation",
     "Image": "protocol.image",
     "Noul": "protocol.questions",
     "Response": "protocol.answers",

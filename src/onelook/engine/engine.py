@@ -5,15 +5,22 @@ from concurrent.futures import Future
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from onelook.checkpoint import Checkpoint, Modality
+from onelook.engine.encoding import Encoding
+from onelook.engine.generation import Emit, Generation, Writer
 from onelook.engine.jobs import Job, Tally, timed
 from onelook.engine.worker import Worker
 from onelook.prompt.images import ImageReader, Picture
 from onelook.prompt.prompts import Plan, Prompter
 from onelook.prompt.recipes import NAMES, make_recipe
 from onelook.protocol.answers import ImageSize, Response, Usage, answer
+from onelook.protocol.chat import Chat, Completion, Sampling, build_chat
 from onelook.protocol.content import Content
-from onelook.protocol.errors import OnelookError, SetupError
+from onelook.protocol.errors import OnelookError, RequestError, SetupError
+from onelook.protocol.image import Image
 from onelook.protocol.questions import CuaForm, Question
 from onelook.protocol.request import Attachment, Request, build_request
 from onelook.protocol.schema import at
@@ -70,6 +77,9 @@ class Engine:
         self._open_worker: Worker | None = worker
         self._recipe = make_recipe(info.recipe, prompter, checkpoint) if info.recipe else None
         self._max_request_tokens = max_request_tokens
+        self._writer = Writer(prompter, checkpoint)
+        self.base_model = self._writer.model
+        """The name of the weights that generate."""
 
     def decide(
         self,
@@ -96,6 +106,38 @@ class Engine:
             pictures = self._read(request.images)
         plan = self._respond(request, pictures, adapter, tally)
         return self._worker.submit(Job(plan, adapter, tally, self._max_request_tokens, progress))
+
+    def generate(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        *,
+        images: Sequence[Image] = (),
+        system: str | None = None,
+        raw: bool = False,
+        think: bool = False,
+        max_tokens: int | None = None,
+        temperature: float = 0,
+        top_p: float = 1,
+        seed: int | None = None,
+        stop: str | list[str] | None = None,
+    ) -> Generation:
+        """Start the base model on a user's turn or on OpenAI's messages. `docs/generation.md` has each argument."""
+        sampling = Sampling(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, stop=stop or [])
+        chat = build_chat(prompt, sampling, images, system=system, think=think, raw=raw)
+        return Generation(lambda emit: self.submit_chat(chat, emit))
+
+    def submit_chat(self, chat: Chat, emit: Emit | None = None) -> Future[Completion]:
+        """As `submit`, for a generation. `emit` is called on the model's thread with each piece of text."""
+        self._worker.check_room()
+        tally = Tally()
+        plan = self._writer.plan(chat, self._read(chat.images), tally, emit or (lambda _: None))
+        return self._worker.submit(Job(plan, None, tally, self._max_request_tokens))
+
+    def image_features(self, image: Image) -> NDArray[np.float32]:
+        """What a decision sees of an image: one embedding for each of its tokens."""
+        adapter: Modality | None = "multimodal" if self._checkpoint.adapter_for("multimodal") else None
+        (picture,) = self._read([Attachment(image, image.reference, ())])
+        return self._worker.call(lambda model: Encoding(model, picture, adapter).finish().float().cpu().numpy())
 
     def stats(self) -> Stats:
         runner = self._worker.runner
@@ -131,7 +173,8 @@ class Engine:
         pictures = []
         for attachment in images:
             with at(*attachment.loc):
-                assert self._reader is not None  # `adapter_for` has refused images on a text-only model
+                if self._reader is None:
+                    raise RequestError(f"{self.info.model} is a text-only model and cannot see a screenshot")
                 pictures.append(self._reader.read(attachment.image))
         return pictures
 

@@ -5,13 +5,17 @@ import time
 from collections.abc import Callable, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from onelook.engine.jobs import Job, Totals
+from onelook.model.qwen import Model
 from onelook.protocol.errors import OnelookError, OverloadedError
+
+T = TypeVar("T")
 
 
 class Runner(Protocol):
+    model: Model
     totals: Totals
 
     @property
@@ -57,6 +61,10 @@ class Worker:
 
     def clear_cache(self) -> None:
         self._thread.submit(self.runner.clear_cache).result()
+
+    def call(self, task: Callable[[Model], T]) -> T:
+        """Use the model between two steps."""
+        return self._thread.submit(task, self.runner.model).result()
 
     def close(self) -> None:
         """Fail what waits. The step under way stops at its next layer."""

@@ -26,9 +26,14 @@ class Verdict(NamedTuple):
 def check_gate(ours: Answers[Key], float32: Answers[Key], bfloat16: Answers[Key] | None = None) -> Verdict:
     """Each mapping holds every question's probabilities. Without `bfloat16`, ours must be as good as float32."""
     error = largest_error(ours, float32)
-    allowed = FLOAT32_ERROR if bfloat16 is None else 2 * largest_error(bfloat16, float32) + SLACK
+    allowed = allowance(None if bfloat16 is None else largest_error(bfloat16, float32))
     flips = sum(_margin(exact) >= CLEAR_MARGIN and _top(ours[key]) != _top(exact) for key, exact in float32.items())
     return Verdict(error, allowed, flips, error <= allowed < math.inf and not flips)
+
+
+def allowance(bfloat16_error: float | None) -> float:
+    """The error that we may have where the reference has this one in BF16. None asks for float32's."""
+    return FLOAT32_ERROR if bfloat16_error is None else 2 * bfloat16_error + SLACK
 
 
 def largest_error(ours: Answers[Key], exact: Answers[Key]) -> float:

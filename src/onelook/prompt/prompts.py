@@ -84,14 +84,18 @@ class Prompter:
                 self._check_length(count)
         return self._encode(text)
 
-    def build(self, parts: Iterable[Part], labels: Sequence[int] | None) -> Prompt:
-        """Neighbouring strings are tokenized as one, across marks too."""
-        ids: list[int] = []
-        images: list[tuple[int, Picture]] = []
-        marks: list[tuple[Mark, int]] = []
+    def build(self, parts: Iterable[Part], labels: Sequence[int] | None, after: Prompt | None = None) -> Prompt:
+        """Neighbouring strings are tokenized as one, across marks too.
+
+        `after` is a beginning that is built once for many prompts. It must end where no token could straddle.
+        """
+        ids: list[int] = after.ids.tolist() if after else []
+        images = list(after.images) if after else []
+        marks = [(Mark.FIXED, after.fixed), *((Mark.SHARED, end) for end in after.shared)] if after else []
         for is_text, group in groupby(parts, key=lambda part: isinstance(part, str | Mark)):
             if is_text:
                 self._add_text(list(group), ids, marks)
+                self._check_length(len(ids))
                 continue
             for part in group:
                 if isinstance(part, Control):

@@ -11,6 +11,11 @@ MAX_IMAGE_MENTIONS = 10_000
 MAX_IMAGE_PIXELS = 64_000_000
 MAX_IMAGE_BYTES = 256 * 2**20  # the largest image, uncompressed
 
+MAX_MESSAGES = 4096
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
+DEFAULT_MAX_TOKENS = 1024  # of a generation that names no `max_tokens`
+
 # Defaults, which `onelook.load` and `onelook serve` can change.
 MAX_PROMPT_TOKENS = 32_768
 MAX_REQUEST_TOKENS = 131_072

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 import onelook
-from onelook.server import cua, decisions, status, systemone
+from onelook.server import chat, cua, decisions, status, systemone
 from onelook.server.errors import error_response
 from onelook.server.guard import Guard
 from onelook.server.metrics import Metrics
@@ -24,7 +24,7 @@ from onelook.server.tracing import Tracing, route_path
 if TYPE_CHECKING:
     from onelook.engine.engine import Engine
 
-ROUTERS = (systemone.router, cua.router, decisions.router, status.router)
+ROUTERS = (systemone.router, cua.router, decisions.router, chat.router, status.router)
 
 
 def create_app(engine: "Engine", settings: Settings | None = None) -> FastAPI:

@@ -4,9 +4,11 @@ from onelook.checkpoint import Checkpoint
 from onelook.prompt.prompts import Prompter
 from onelook.prompt.recipes.common import Recipe
 from onelook.prompt.recipes.cua import Cua
+from onelook.prompt.recipes.onejev import OneJev
+from onelook.prompt.recipes.stock import Stock
 from onelook.protocol.errors import SetupError
 
-NAMES = ("cua",)
+NAMES = ("cua", "stock", "onejev")
 
 
 def check_name(name: str) -> None:
@@ -16,4 +18,6 @@ def check_name(name: str) -> None:
 
 def make_recipe(name: str, prompter: Prompter, checkpoint: Checkpoint) -> Recipe:
     check_name(name)
-    return Cua(prompter)
+    if name == "onejev":
+        return OneJev(prompter, checkpoint)
+    return Stock(prompter) if name == "stock" else Cua(prompter)

@@ -10,7 +10,7 @@ from tokenizers import Regex, pre_tokenizers
 from onelook.model.qwen import Logits
 from onelook.prompt.images import Picture
 from onelook.prompt.prompts import Mark, Part, Plan, Prompt, Prompter
-from onelook.prompt.recipes.common import END, START, THINK, Probabilities, as_text, softmax
+from onelook.prompt.recipes.common import END, START, THINK, Probabilities, as_text, numbering_images, softmax
 from onelook.protocol.questions import CuaForm, CuaOption, Noul, Question, Score
 from onelook.protocol.request import Request
 from onelook.protocol.schema import at
@@ -85,8 +85,7 @@ def _parts(
     instructions = request.questions[name].instructions
     head = (f"Goal: {as_text(instructions)}\n\n" if instructions else "") + f"{screen}\n\nOptions:\n"
     options = "".join(f"{letter}. {line}\n" for letter, line in zip(LETTERS, lines, strict=False))
-    for number, attachment in enumerate(request.images, start=1):
-        head, options = (text.replace(attachment.reference, f"[image {number}]") for text in (head, options))
+    head, options = numbering_images(head, request), numbering_images(options, request)
     return [
         *(START, f"system\n{SYSTEM}", END, "\n", START, "user\n", Mark.FIXED),
         *pictures,

@@ -1,0 +1,186 @@
+"""Each side's run over the cases. A side's model is gone from memory when its function returns."""
+
+import copy
+import gc
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from onelook.checkpoint import Checkpoint, Modality
+from onelook.engine import tree
+from onelook.engine.engine import Engine
+from onelook.measure.outcomes import distribution
+from onelook.measure.parity.cases import Cases
+from onelook.measure.parity.reference import Continuation, Floats, Inputs, Processor, Reference
+from onelook.prompt.images import ImageReader, Picture, decode
+from onelook.prompt.prompts import Prompt, Prompter
+from onelook.prompt.recipes import make_recipe
+from onelook.prompt.template import IMAGE, ChatTemplate
+from onelook.protocol.chat import Chat
+from onelook.protocol.errors import RequestError
+from onelook.protocol.request import Attachment, Request
+
+_TURN = re.compile(r"<\|im_start\|>(\w+)\n(.*?)<\|im_end\|>\n", re.DOTALL)
+
+
+class Sameness(NamedTuple):
+    """Whether both sides built the same inputs for a prompt. None: there was nothing to compare."""
+
+    token_ids: bool | None
+    pixels: bool | None
+    positions: bool
+
+
+@dataclass
+class Run:
+    """Everything is keyed by the case's name."""
+
+    probabilities: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    features: dict[str, list[Floats]] = field(default_factory=dict)
+    continuations: dict[str, Continuation] = field(default_factory=dict)
+    inputs: dict[tuple[str, str], list[Sameness]] = field(default_factory=dict)
+    """Only in a run of the reference, under "decision" or "generation" and the name."""
+
+
+def run_onelook(engine: Engine, cases: Cases, tell: Callable[[str], None]) -> Run:
+    run = Run()
+    for name, request in cases.decisions.items():
+        tell(f"onelook: {name}")
+        try:
+            answers = engine.submit(request).result().answers
+        except RequestError as error:
+            raise RequestError(f"{name}: {error}") from None
+        run.probabilities[name] = {question: [*distribution(answer).values()] for question, answer in answers.items()}
+        run.features[name] = [engine.image_features(attachment.image) for attachment in request.images]
+    for name, chat in cases.generations.items():
+        tell(f"onelook: {name}")
+        completion = engine.submit_chat(chat).result()
+        run.continuations[name] = Continuation(completion.token_ids, [], completion.tokens_per_second)
+    return run
+
+
+class Examiner:
+    """Puts the cases to the reference.
+
+    A recipe supplies only the words of each turn, and reads the label logits. Transformers frames the turns, tokenizes
+    them, and makes the pixels and positions, and each of these is compared with what the recipe built.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, recipe: str | None, max_pixels: int, max_prompt_tokens: int) -> None:
+        config, settings = checkpoint.config, checkpoint.preprocessing
+        prompter = Prompter(checkpoint.tokenizer(), config, max_prompt_tokens)
+        self._checkpoint, self.tokenizer, self._think = checkpoint, prompter.tokenizer, recipe == "cua"
+        self._reader = ImageReader(config.vision, settings, max_pixels) if config.vision and settings else None
+        self._recipe = make_recipe(recipe, prompter, checkpoint) if recipe else None
+        self._template = ChatTemplate(prompter, checkpoint)
+        self._for_chats = Processor(checkpoint, max_pixels)
+        self._for_decisions = copy.copy(self._for_chats)
+        if recipe == "cua":
+            self._for_decisions.as_cua_does()
+
+    def run(self, cases: Cases, dtype: str, device: str, tell: Callable[[str], None]) -> Run:
+        run = Run()
+        modalities: tuple[Modality | None, ...] = (None, "text", "multimodal")
+        for modality in modalities:
+            chats = {} if modality else cases.generations
+            requests = {name: x for name, x in cases.decisions.items() if self._adapter(x) == modality}
+            if not (chats or requests):
+                continue
+            reference = Reference(self._checkpoint, modality, dtype, device)
+            for name, request in requests.items():
+                tell(f"Transformers in {dtype}: {name}")
+                self._decide(reference, name, request, run)
+            for name, chat in chats.items():
+                tell(f"Transformers in {dtype}: {name}")
+                self._generate(reference, name, chat, run)
+            del reference
+            free_memory()
+        return run
+
+    def _adapter(self, request: Request) -> Modality | None:
+        return ("multimodal" if request.images else "text") if self._checkpoint.adapters else None
+
+    def _decide(self, reference: Reference, name: str, request: Request, run: Run) -> None:
+        assert self._recipe is not None
+        processor, images = self._for_decisions, self._read(request.images)
+        typed = self._holds_controls([request.state, request.cua, request.questions])
+        checks = run.inputs["decision", name] = []
+
+        def logits(prompt: Prompt) -> Floats:
+            shown = [images[picture] for _, picture in prompt.images]
+            inputs = processor.inputs(processor.render(self._turns(prompt), self._think), shown)
+            inputs, sameness = self._compare(reference, prompt, inputs, typed and self._kept_as_text(prompt))
+            checks.append(sameness)
+            return reference.logits(inputs)[list(prompt.labels or ())]
+
+        plan = self._recipe.plan(request, list(images))
+        try:
+            prompts = next(plan)
+            while not isinstance(prompts, int):
+                prompts = plan.send([logits(prompt) for prompt in prompts])
+        except StopIteration as finished:
+            run.probabilities[name] = {question: row.tolist() for question, row in finished.value.items()}
+        alone = (processor.inputs(IMAGE, [pixels]) for pixels in images.values())
+        run.features[name] = [reference.image_features(inputs)[0] for inputs in alone]
+
+    def _generate(self, reference: Reference, name: str, chat: Chat, run: Run) -> None:
+        images = self._read(chat.images)
+        messages = [{"role": x.role, "content": [_part(part) for part in x.parts]} for x in chat.messages]
+        text = str(chat.messages[0].parts[-1]) if chat.raw else self._for_chats.render(messages, chat.think)
+        prompt = self._template.prompt(chat, list(images))
+        inputs = self._for_chats.inputs(text, list(images.values()))
+        inputs, sameness = self._compare(reference, prompt, inputs, not chat.raw and self._holds_controls(messages))
+        run.inputs["generation", name] = [sameness]
+        count, ends = chat.sampling.max_tokens or 1, self._checkpoint.stop_token_ids()
+        run.continuations[name] = reference.greedy(inputs, count, ends)
+
+    def _read(self, attachments: Sequence[Attachment]) -> dict[Picture, Any]:
+        """Our picture of each image, and its pixels before any scaling: upright and over white for both sides."""
+        return {self._reader.read(x.image): decode(x.image) for x in attachments if self._reader}
+
+    def _turns(self, prompt: Prompt) -> list[dict[str, str]]:
+        pads = [np.arange(start + 1, start + picture.tokens) for start, picture in prompt.images]
+        ids = np.delete(prompt.ids, np.concatenate(pads)) if pads else prompt.ids
+        text = self.tokenizer.decode(ids.tolist(), skip_special_tokens=False)
+        return [{"role": role, "content": content} for role, content in _TURN.findall(text)]
+
+    def _holds_controls(self, content: object) -> bool:
+        return bool(self._template.controls.search(json.dumps(content, default=dict)))
+
+    def _kept_as_text(self, prompt: Prompt) -> bool:
+        controls = list(self.tokenizer.get_added_tokens_decoder())
+        return self._holds_controls(self.tokenizer.decode(prompt.ids[~np.isin(prompt.ids, controls)].tolist()))
+
+    def _compare(self, reference: Reference, prompt: Prompt, inputs: Inputs, typed: bool) -> tuple[Inputs, Sameness]:
+        """Where a user typed a control token the ids differ on purpose, so the reference goes on with ours."""
+        ids = prompt.ids.tolist()
+        if typed:
+            pictures = {key: value for key, value in inputs.items() if key.startswith(("pixel", "image"))}
+            inputs = self._for_chats.with_ids(pictures, ids)
+        return inputs, Sameness(
+            token_ids=None if typed else inputs["input_ids"][0].tolist() == ids,
+            pixels=_same_pixels([picture for _, picture in prompt.images], inputs) if prompt.images else None,
+            positions=reference.positions(inputs).tolist() == tree.positions_of(prompt).tolist(),
+        )
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _part(part: str | Attachment) -> Mapping[str, str]:
+    return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+
+
+def _same_pixels(pictures: Sequence[Picture], inputs: Inputs) -> bool:
+    """The reference repeats the frame. Normalising may round differently, by far less than one level."""
+    if inputs["image_grid_thw"].tolist() != [[1, *picture.grid] for picture in pictures]:
+        return False
+    ours = torch.cat([picture.patches(torch.device("cpu")) for picture in pictures]).unflatten(1, (3, 1, -1))
+    return torch.allclose(ours, inputs["pixel_values"].unflatten(1, (3, -1, ours.shape[-1])), rtol=0, atol=1e-5)

@@ -1,0 +1,135 @@
+"""`POST /v1/chat/completions`: OpenAI's chat, answered by the base model."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from onelook.protocol.chat import Completion
+from onelook.protocol.document import read_object
+from onelook.protocol.errors import OnelookError
+from onelook.server.body import Body
+from onelook.server.chat_request import ChatRequest
+from onelook.server.errors import error_response, log_failure
+from onelook.server.openapi import documented
+from onelook.server.service import service_of, while_connected
+from onelook.server.tracing import trace_of
+
+router = APIRouter(tags=["Generation"])
+_PATH = "/v1/chat/completions"
+
+
+class ChatCompletion(BaseModel):
+    """With `stream`, the response is server-sent events of `chat.completion.chunk` instead."""
+
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[dict[str, Any]]
+    usage: dict[str, Any]
+
+
+@router.post(_PATH, summary="Generate text", response_model=ChatCompletion, **documented(ChatRequest, openai=True))
+async def chat_completions(http: HttpRequest) -> Response:
+    service, reply = service_of(http), _Reply(http)
+
+    def start(body: Body) -> tuple[ChatRequest, Future[Completion]]:
+        asked = ChatRequest.read(read_object(body.document))
+        return asked, service.engine.submit_chat(asked.chat(), reply.put if asked.stream else None)
+
+    asked, work = await service.prepare(http, start, lambda started: started[1].cancel())
+    work.add_done_callback(lambda _: reply.put(None))
+    try:
+        with trace_of(http).stage("wait"):  # until the first piece, so that an early failure still gets its status
+            first = await while_connected(http, reply.pieces.get())
+    except BaseException:
+        work.cancel()
+        raise
+    if first is None:
+        work.result()
+    if not asked.stream:
+        return JSONResponse(reply.whole(work.result()))
+    return _Events(reply.chunks(first, work, asked.stream_options.include_usage), work)
+
+
+class _Reply:
+    """One generation in OpenAI's shapes. Its pieces cross from the model's thread to the event loop; None ends them."""
+
+    def __init__(self, http: HttpRequest) -> None:
+        self.pieces: asyncio.Queue[str | None] = asyncio.Queue()
+        self._loop, self._trace = asyncio.get_running_loop(), trace_of(http)
+        self._head = {
+            "id": self._trace.id.replace("req_", "chatcmpl-"),
+            "created": int(time.time()),
+            "model": service_of(http).engine.base_model,
+        }
+
+    def put(self, piece: str | None) -> None:
+        with suppress(RuntimeError):  # the server has stopped
+            self._loop.call_soon_threadsafe(self.pieces.put_nowait, piece)
+
+    def whole(self, completion: Completion) -> dict[str, Any]:
+        choice = _choice(completion.finish_reason, message={"role": "assistant", "content": completion.text})
+        return self._head | {"object": "chat.completion", "choices": [choice], "usage": self._count(completion)}
+
+    async def chunks(self, piece: str | None, work: Future[Completion], with_usage: bool) -> AsyncIterator[str]:
+        head = self._head | {"object": "chat.completion.chunk"} | ({"usage": None} if with_usage else {})
+        yield _event(head | {"choices": [_choice(delta={"role": "assistant", "content": ""})]})
+        while piece is not None:
+            yield _event(head | {"choices": [_choice(delta={"content": piece})]})
+            piece = await self.pieces.get()
+        try:
+            completion = work.result()
+        except OnelookError as error:
+            log_failure(error)
+            yield _event(json.loads(bytes(error_response(error, _PATH).body)))
+            return
+        usage = self._count(completion)
+        yield _event(head | {"choices": [_choice(completion.finish_reason, delta={})]})
+        if with_usage:
+            yield _event(head | {"choices": [], "usage": usage})
+        yield "data: [DONE]\n\n"
+
+    def _count(self, completion: Completion) -> dict[str, Any]:
+        """Note the tokens for the log and the metrics, and return them as OpenAI's `usage`."""
+        usage = completion.usage
+        self._trace.counts |= {name.removeprefix("x_"): count for name, count in usage}
+        return {
+            "prompt_tokens": usage.input_tokens,
+            "completion_tokens": usage.output_tokens,
+            "total_tokens": usage.input_tokens + usage.output_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.x_cached_tokens},
+        }
+
+
+class _Events(StreamingResponse):
+    """Ends the work as soon as the client leaves, even while there is nothing to send."""
+
+    def __init__(self, events: AsyncIterator[str], work: Future[Completion]) -> None:
+        unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+        super().__init__(events, headers=unbuffered, media_type="text/event-stream")
+        self._work = work
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await while_connected(HttpRequest(scope, receive), self.stream_response(send))
+        finally:
+            self._work.cancel()
+
+
+def _choice(finish_reason: str | None = None, **content: dict[str, str]) -> dict[str, Any]:
+    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+
+
+def _event(data: dict[str, Any]) -> str:
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"  # ASCII, so that no character can end the line
