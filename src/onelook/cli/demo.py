@@ -8,13 +8,16 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from onelook.cli.options import ModelOptions, with_model_options
-from onelook.cli.terminal import printable
+from onelook.cli.terminal import printable, say
 
 if TYPE_CHECKING:
     from onelook.demo.screens import Screen
@@ -41,13 +44,24 @@ def demo(
     path = save or Path(tempfile.mkdtemp(prefix="onelook-")) / f"screen-{screen.seed}.png"
     screen.draw().save(path, "PNG")
     request = build_request(Image(path), {topic.name: parse_question(topic.question()) for topic in TOPICS})
-    with dataclasses.replace(options, model=options.model or "demo").load(warm_up=False) as engine:
+    with dataclasses.replace(options, model=options.model or "demo").load(warm_up=False) as engine, _excusing_delay():
         response = decide_with_progress(engine, request)
     print(f"\nDrew screen {screen.seed} and saved it as {printable(str(path))}\n", flush=True)
     _show(response, screen)
     print(f"\nTry it in the playground:\n  {_command('serve', '--model', 'demo')}")
     real = _command("decide", "--image", str(path), "--ask", "Is a dialog open?")
     print(f"Ask the real model, Cua-S1, about this screen or your own (a 9.5 GB download):\n  {real}")
+
+
+@contextmanager
+def _excusing_delay() -> Iterator[None]:
+    """A newcomer's very first answer is by far the slowest, and must not look like a hang."""
+    timer = threading.Timer(3, say, ["Still working. A first run also compiles kernels, which can take a minute."])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _show(response: "Response", screen: "Screen") -> None:

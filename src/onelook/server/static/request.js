@@ -36,7 +36,7 @@ export function curl(request, needsKey) {
     ? `-F 'request=<-;type=application/json' -F screenshot=@${fileName(request.image)}`
     : "-H 'Content-Type: application/json' --data-binary @-";
   const key = needsKey ? ['-H "Authorization: Bearer $ONELOOK_API_KEY"'] : [];
-  return `${[`curl -g ${ENDPOINT}`, ...key, content].join(" \\\n  ")} <<'JSON'\n${body(request)}\nJSON\n`;
+  return `${[`curl -gsS ${ENDPOINT}`, ...key, content].join(" \\\n  ")} <<'JSON'\n${body(request)}\nJSON\n`;
 }
 
 export function python({ image, text, questions }, needsKey) {
