@@ -125,7 +125,7 @@ def test_adapters_in_half_precision(base, adapter):
     "settings",
     [
         {"use_rslora": True},
-        {"rank_pattern": {"up_proj": 2, "k_proj": 7}, "alpha_pattern": {"gate_proj": 20, "linear_fc1": 1}},
+        {"rank_pattern": {"up_proj": 2, "k_proj": 7}, "alpha_pattern": {"gate_proj": 20, "down_proj": 1}},
         {"target_modules": ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]},
         {"target_modules": ["in_proj_b", "v_proj", "0.mlp.up_proj", "qkv"]},
         {"target_modules": "all-linear"},

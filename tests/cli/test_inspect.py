@@ -47,7 +47,7 @@ def test_counts_bytes_and_hashes_equal_those_of_the_files(checkpoint, monkeypatc
 def test_the_summary_shows_architecture_inventories_and_memory(checkpoint):
     result = inspect(checkpoint)
     assert result.exit_code == 0
-    for shown in "4 layers (3 DeltaNet, 1 attention)", "2 blocks, width 32", "49 BF16, 6 F32", "GB in float32", "cua":
+    for shown in "4 layers (3 DeltaNet, 1 attention)", "2 blocks, width 32", "49 BF16, 6 F32", "GB at 32 bits", "cua":
         assert shown in result.stdout
 
 

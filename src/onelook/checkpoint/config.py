@@ -144,8 +144,9 @@ def _flatten(section: object, where: Path, *inside: str) -> dict[str, Any]:
     for group in ("rope_parameters", "rope_scaling"):
         for key, value in typed(dict, fields.get(group, {}), where, *inside, group).items():
             name = "rope_type" if key == "type" else key
-            if fields.setdefault(name, value) != value:
+            if name in fields and fields[name] != value:
                 refuse(where, [f"{name} is given as both {fields[name]!r} and, in {group}, {value!r}"])
+            fields[name] = value
     return fields
 
 

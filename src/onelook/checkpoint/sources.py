@@ -15,7 +15,7 @@ from onelook.checkpoint.tensor_file import GGUF
 from onelook.checkpoint.weights import refuse_other_formats
 from onelook.protocol.errors import CheckpointError
 
-_DEMO = Path(__file__).parent.parent / "demo" / "model"
+_DEMO = Path(__file__).resolve().parent.parent / "demo" / "model"
 _WORD = r"\w[\w.-]*"
 _HUB_ID = re.compile(rf"(?P<id>(?P<owner>{_WORD})/{_WORD})(@(?P<revision>{_WORD}(/{_WORD})*))?", re.ASCII)
 

@@ -29,6 +29,7 @@ _ITEM_BYTES = {
 }
 _LENGTH_BYTES = 8
 _CHUNK_BYTES = 16 << 20
+_NEIGHBOURS_BYTES = 2 << 20
 _MAX_DIMENSIONS = 8
 GGUF = "is a GGUF conversion, which onelook does not read; use the original safetensors checkpoint"
 MLX = "is an MLX conversion, whose norms are already shifted by one; use the original checkpoint"
@@ -52,8 +53,9 @@ class _OpenFile:
             raise CheckpointError(f"{self.path} cannot be mapped into memory: {error}") from None
 
     def release(self, start: int, end: int) -> None:
-        start -= start % mmap.PAGESIZE
-        if hasattr(mmap, "MADV_DONTNEED") and end > start:
+        """Touching a page also maps its neighbours, so the range is widened to take those too."""
+        start, end = max(0, start - start % mmap.PAGESIZE - _NEIGHBOURS_BYTES), min(end + _NEIGHBOURS_BYTES, self.size)
+        if hasattr(mmap, "MADV_DONTNEED"):
             self.map.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 

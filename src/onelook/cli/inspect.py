@@ -68,5 +68,5 @@ def _summary(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "vision", tower.format_map(vision) if vision else "none: a text-only model"
     yield (
         "memory",
-        "weights take {bfloat16} in bfloat16, {float32} in float32; {available} available".format_map(memory),
+        "weights take {bfloat16} at 16 bits, {float32} at 32 bits; {available} available".format_map(memory),
     )
