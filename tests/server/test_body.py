@@ -1,3 +1,4 @@
+import gc
 import gzip
 import json
 import tempfile
@@ -130,3 +131,16 @@ def test_a_broken_multipart_body_gets_422(server, content, boundary, message):
     reply = post(server, content, content_type=f"multipart/form-data; boundary={boundary}")
     assert reply.status_code == 422
     assert message in reply.json()["detail"][0]["msg"]
+
+
+def test_a_refused_body_is_freed_without_waiting_for_the_garbage_collector(server):
+    document = json.dumps(body("x" * 2_000_000, {"q": 1})).encode()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert [post(server, iter([document])).status_code for _ in range(10)] == [422] * 10
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < 5 * len(document)

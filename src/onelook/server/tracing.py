@@ -3,6 +3,7 @@
 import logging
 import secrets
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPMethod
@@ -95,6 +96,8 @@ class Tracing:
             response = error_response(error, path)
             if response.status_code >= 500:
                 log_failure(error)
+            # A future's exception and the frames that awaited it form a cycle, which would keep the body in memory.
+            traceback.clear_frames(error.__traceback__)
             if not trace.status:
                 await response(scope, receive, send_with_headers)
         finally:
