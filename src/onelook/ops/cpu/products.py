@@ -1,5 +1,6 @@
 """Matrix products in BF16 and float32."""
 
+import os
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,12 @@ from onelook.ops.reference import PlainMatrix
 
 WIDENED_VALUES = 1 << 22
 """How much of a weight is held in float32 at a time."""
+
+
+# oneDNN and PyTorch each keep compiled code for the last 1,024 shapes: over a gigabyte, once lengths vary. One pass
+# needs a few dozen. Both read their variable at the first product.
+for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_variable, "64")
 
 
 def can_pack() -> bool:
