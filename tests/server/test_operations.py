@@ -117,12 +117,13 @@ def test_static_files_stay_inside_their_folder(server):
     assert server.get("/static/%2e%2e/app.py").status_code == 404
 
 
-def test_the_description_is_whole_and_its_example_works(server):
+@pytest.mark.parametrize("path", ["/v1/systemone", "/decide", "/v1/decisions"])
+def test_the_description_is_whole_and_its_examples_work(server, path):
     reply = server.get("/openapi.json")
     described = reply.json()
     assert set(re.findall(r'"#/components/schemas/([^"]+)"', reply.text)) <= set(described["components"]["schemas"])
-    schema = described["paths"]["/v1/systemone"]["post"]["requestBody"]["content"]["application/json"]["schema"]
-    assert server.post("/v1/systemone", json=schema["examples"][0]).status_code == 200
+    schema = described["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    assert server.post(path, json=schema["examples"][0]).status_code == 200
 
 
 def test_the_app_works_under_a_path_prefix(engine):

@@ -23,6 +23,14 @@ router = APIRouter(tags=["Decisions"])
 _LETTERS = 26
 _Name = Annotated[str, Field(min_length=1, max_length=256)]
 _Text = Annotated[str, Field(min_length=1, max_length=1000)]
+_EXAMPLE = {
+    "schema": "cua.jev_choice_request_v1",
+    "goal": "Save the file",
+    "capture_id": "capture-1",
+    "regions": [],
+    "history": [],
+    "candidates": [{"id": "reobserve", "description": "Look again"}, {"id": "abstain", "description": "Stop"}],
+}
 
 
 class _Strict(Schema):
@@ -86,7 +94,7 @@ class Step(_Strict):
         return f"- {self.step}: done {self.done} of {self.required} times; {left}"
 
 
-class JevChoiceRequest(_Strict):
+class JevChoiceRequest(_Strict, json_schema_extra={"examples": [_EXAMPLE]}):
     """`snapshot_id`, `elements`, `progress` and a candidate's `source` belong to the second version."""
 
     version: Literal["cua.jev_choice_request_v1", "cua.jev_choice_request_v2"] = Field(alias="schema")

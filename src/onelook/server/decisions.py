@@ -22,6 +22,7 @@ from onelook.server.service import service_of
 router = APIRouter(tags=["Decisions"])
 _TOOL_ITEMS = ("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output")
 _Parts = Annotated[Any, Field(json_schema_extra={"type": ["string", "array"], "items": {"type": "object"}})]
+_EXAMPLE = {"input": "Charged twice", "questions": [{"type": "predicate", "instructions": "Is this about billing?"}]}
 
 
 class DecisionChoice(Schema):
@@ -44,7 +45,7 @@ class DecisionQuestion(Schema):
     levels: list[DecisionLevel] | None = Field(None, min_length=1, max_length=MAX_LEVELS)
 
 
-class DecisionRequest(Schema):
+class DecisionRequest(Schema, json_schema_extra={"examples": [_EXAMPLE]}):
     """`input` is text, or messages and tool items. Content is text, or `input_text`, `input_image` and `input_json`."""
 
     model_config = ConfigDict(extra="ignore")

@@ -41,6 +41,9 @@ class OpenAIError(BaseModel):
 def documented(body: type[BaseModel], *, openai: bool = False) -> dict[str, Any]:
     """Arguments for a route's decorator, which describe its body and its errors."""
     schema = body.model_json_schema(ref_template=_COMPONENTS + "{model}")
+    for definition in schema.get("$defs", {}).values():
+        if definition.get("title") in ("Choice", "Score", "Noul"):  # only Python gives their `type` a default
+            definition.setdefault("required", []).append("type")
     refusals = {
         401: "The API key is missing or wrong.",
         403: "A web page from another origin sent the request.",
