@@ -14,7 +14,10 @@ from onelook.engine.scheduler import Scheduler
 from onelook.engine.slices import Bounds
 from onelook.engine.warm_up import warm
 from onelook.engine.worker import Runner, Worker
+from onelook.model.graphs import GraphedModel
 from onelook.model.qwen import Model
+from onelook.model.sizes import op_sizes
+from onelook.ops.cuda.recorder import Recordable
 from onelook.ops.selection import check_choices, select_ops
 from onelook.prompt import recipes
 from onelook.prompt.images import ImageReader
@@ -59,10 +62,11 @@ def load(
 
     def start() -> tuple[Runner, Info]:
         parameters = sum(math.prod(view.shape) for view in checkpoint.weights.values())
-        ops = select_ops(device, dtype, threads=threads, reference=reference, parameters=parameters)
+        sizes = op_sizes(config)
+        ops = select_ops(device, dtype, threads=threads, reference=reference, parameters=parameters, sizes=sizes)
         if ops.device.type == "cpu":
             checkpoint.check_memory(1.2 if dtype == "int8" else 2)
-        built = Model(checkpoint, ops)
+        built = GraphedModel(checkpoint, ops) if isinstance(ops, Recordable) else Model(checkpoint, ops)
         if warm_up:
             built.pack()
             warm(built, max(checkpoint.adapters, key=len, default=None))

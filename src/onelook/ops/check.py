@@ -1,7 +1,7 @@
 """Tries a backend against the reference ops before it is trusted with answers."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,52 +11,177 @@ from onelook.ops.batch import NO_SLOT, Batch, Run
 from onelook.ops.interface import DeltaState, DeltaWeights, KeyValues, Norm, Ops, Rotation
 from onelook.ops.reference import ReferenceOps
 
+_SLOTS, _ROWS, _CACHED, _PATCHES = 4, 256, 37, 140
+
+
+class Sizes(NamedTuple):
+    """A model's sizes, which its kernels are compiled for."""
+
+    hidden: int = 64
+    mlp: int = 96
+    heads: int = 4
+    key_heads: int = 2
+    head_size: int = 64
+    rotary_pairs: int = 8
+    delta_heads: int = 2
+    delta_key_heads: int = 1
+    delta_key_size: int = 32
+    delta_value_size: int = 64
+    taps: int = 4
+    vision_heads: int = 2
+    vision_head_size: int = 64
+
 
 def disagreement(ops: Ops) -> str | None:
     """Names the first op that fails, or whose result differs from the CPU's in float32."""
+    found = faults(ops, ReferenceOps(torch.device("cpu"), torch.float32), Sizes())
+    return next((f"{op} {fault}" for op, fault in found), None)
+
+
+def faults(ops: Ops, plain: Ops, sizes: Sizes) -> Iterator[tuple[str, str]]:
+    """Each op that fails or differs from `plain`, and how."""
     tolerance = 1e-3 if ops.dtype == torch.float32 else 3e-2
-    plain = ReferenceOps(torch.device("cpu"), torch.float32)
-    name = "set-up"
-    try:
-        for (name, compute), (_, expect) in zip(_cases(ops, ops.dtype), _cases(plain, ops.dtype), strict=True):
-            ours, expected = compute().float().cpu(), expect()
-            if not (ours - expected).norm() <= tolerance * expected.norm():
-                return f"{name} gave other numbers"
-    except Exception as error:  # a device may lack an operator, and says so in its own way
-        return f"{name}: {error}"
-    return None
+    for op, case in CASES.items():
+        try:
+            ours, expected = (case(side, Inputs(side, ops.dtype), sizes) for side in (ops, plain))
+            agrees = all(close(mine, theirs, tolerance) for mine, theirs in zip(ours, expected, strict=True))
+        except Exception as error:  # a device may lack an operator, and a compiler may refuse a kernel
+            yield op, f"failed with {summary(error)}"
+        else:
+            if not agrees:
+                yield op, "gave other numbers"
 
 
-def _cases(ops: Ops, precision: torch.dtype) -> Iterator[tuple[str, Callable[[], Tensor]]]:
-    """Every op, on the same small tree whatever the backend."""
-    generator = torch.Generator().manual_seed(0)
+def close(ours: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Row by row, so that one wrong token cannot hide among right ones. NaN is never close."""
+    ours, expected = (x.to(expected.device, torch.float32).flatten(1) for x in (ours, expected))
+    lengths = expected.norm(dim=1)
+    return bool(((ours - expected).norm(dim=1) <= tolerance * lengths.maximum(lengths.mean())).all())
 
-    def floats(*shape: int) -> Any:
-        return torch.randn(shape, generator=generator).to(precision).to(ops.device, torch.float32)
 
-    def values(*shape: int) -> Any:
-        return floats(*shape).to(ops.dtype)
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]
 
-    rows = np.arange(100)
-    runs = Run(70, NO_SLOT, 0, rows[:70], False), Run(2, 0, 1, rows[:72], True), Run(28, 1, NO_SLOT, rows, True)
-    batch, cache = Batch(runs), KeyValues(values(100, 2, 64), values(100, 2, 64))
-    norm = Norm(floats(64), None, 1e-6)
-    delta = DeltaWeights(floats(4, 192), -floats(2).abs(), floats(2), norm)
-    state = DeltaState(floats(2, 2, 32, 64), floats(2, 3, 192))
 
-    def attend() -> Tensor:
-        ops.remember(values(100, 2, 64), values(100, 2, 64), cache, batch)
-        return ops.attend(values(100, 4, 64), cache, batch)
+class Inputs:
+    """The same random numbers whatever the backend, rounded to `precision`."""
 
-    yield "matrix", lambda: ops.matrix([floats(32, 64), floats(16, 64)], floats(48))(values(100, 64))
-    yield "logits", lambda: ops.logits(floats(2, 64), values(26, 64))
-    yield "RMS norm", lambda: ops.add_norm(floats(100, 64), values(100, 64), norm)
-    yield "layer norm", lambda: ops.add_norm(floats(100, 64), None, Norm(floats(64), floats(64), 1e-6))
-    yield "swiglu", lambda: ops.swiglu(values(100, 64))
-    yield "gelu", lambda: ops.gelu(values(100, 64))
-    yield "gate", lambda: ops.gate(values(100, 2, 64), values(100, 2, 64))
-    yield "rotate", lambda: ops.rotate(values(100, 2, 64), Rotation(floats(100, 8), floats(100, 8)), norm)
-    yield "attend_all", lambda: ops.attend_all(values(100, 2, 64), values(100, 2, 64), values(100, 2, 64))
-    yield "attend", attend
-    yield "delta_net", lambda: ops.delta_net(values(100, 320), values(100, 4), delta, state, batch)
-    yield "outputs", lambda: ops.outputs(values(100, 64), batch)
+    def __init__(self, ops: Ops, precision: torch.dtype) -> None:
+        self._ops, self._precision, self._generator = ops, precision, torch.Generator().manual_seed(0)
+        self.batch = _tree()
+        self.tokens = int(self.batch.starts[-1])
+
+    def floats(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._precision).to(self._ops.device, torch.float32)
+
+    def values(self, *shape: int) -> Tensor:
+        return self.floats(*shape).to(self._ops.dtype)
+
+    def norm(self, size: int, *, bias: bool = False) -> Norm:
+        return Norm(self.floats(size), self.floats(size) if bias else None, 1e-6)
+
+    def rotation(self, pairs: int) -> Rotation:
+        return Rotation(self.floats(self.tokens, pairs), self.floats(self.tokens, pairs))
+
+    def cache(self, sizes: Sizes) -> KeyValues:
+        return KeyValues(*(self.values(_ROWS, sizes.key_heads, sizes.head_size) for _ in range(2)))
+
+
+def _tree() -> Batch:
+    """Under a cached prefix, a run shorter than the convolution, a long one and two leaves; and a new prompt."""
+    rows = np.random.default_rng(0).permutation(_ROWS)
+    short, long = _CACHED + 2, _CACHED + 72
+    runs = (
+        Run(2, 0, 1, rows[:short], output=False),
+        Run(70, 1, 2, rows[:long], output=False),
+        Run(1, 2, NO_SLOT, rows[: long + 1], output=True),
+        Run(9, 1, NO_SLOT, np.concatenate([rows[:short], rows[-9:]]), output=True),
+        Run(17, NO_SLOT, 3, rows[-26:-9], output=True),
+    )
+    return Batch(runs)
+
+
+# Each case lays out its tensors as the model does, so that it runs the very kernels that the model will.
+
+
+def _matrix(ops: Ops, x: Inputs, _: Sizes) -> Sequence[Tensor]:
+    return [ops.matrix([x.floats(32, 64), x.floats(16, 64)], x.floats(48))(x.values(x.tokens, 64))]
+
+
+def _logits(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
+    return [ops.logits(x.floats(17, sizes.hidden), x.floats(70, sizes.hidden).bfloat16())]
+
+
+def _add_norm(ops: Ops, x: Inputs, sizes: Sizes) -> Iterator[Tensor]:
+    vision = sizes.vision_heads * sizes.vision_head_size
+    for size, updated, bias in (sizes.hidden, False, False), (sizes.hidden, True, False), (vision, True, True):
+        residual = x.floats(x.tokens, size) + 1
+        yield ops.add_norm(residual, x.values(x.tokens, size) if updated else None, x.norm(size, bias=bias))
+        yield residual
+
+
+def _swiglu(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
+    return [ops.swiglu(x.values(9, 2 * sizes.mlp))]
+
+
+def _gelu(ops: Ops, x: Inputs, _: Sizes) -> Sequence[Tensor]:
+    return [ops.gelu(x.values(x.tokens, 64))]
+
+
+def _gate(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
+    gates = x.values(x.tokens, sizes.heads, 2, sizes.head_size)[:, :, 1]
+    return [ops.gate(x.values(*gates.shape), gates)]
+
+
+def _rotate(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
+    queries = x.values(x.tokens, sizes.heads, 2, sizes.head_size)[:, :, 0]
+    keys = x.values(x.tokens, 2, sizes.key_heads, sizes.head_size)[:, 0]
+    patches = x.values(x.tokens, 3, sizes.vision_heads, sizes.vision_head_size)[:, 1]
+    turned = [ops.rotate(heads, x.rotation(sizes.rotary_pairs), x.norm(sizes.head_size)) for heads in (queries, keys)]
+    return [*turned, ops.rotate(patches, x.rotation(sizes.vision_head_size // 2))]
+
+
+def _attend_all(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
+    return [ops.attend_all(*x.values(_PATCHES, 3, sizes.vision_heads, sizes.vision_head_size).unbind(1))]
+
+
+def _remember(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
+    cache, (keys, values) = x.cache(sizes), x.values(x.tokens, 2, sizes.key_heads, sizes.head_size).unbind(1)
+    ops.remember(keys.contiguous(), values, cache, x.batch)
+    return cache
+
+
+def _attend(ops: Ops, x: Inputs, sizes: Sizes) -> Iterator[Tensor]:
+    cache = x.cache(sizes)
+    for batch in (x.batch, x.batch.final):
+        yield ops.attend(x.values(int(batch.starts[-1]), sizes.heads, sizes.head_size), cache, batch)
+
+
+def _delta_net(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
+    heads, key_size, value_size = sizes.delta_heads, sizes.delta_key_size, sizes.delta_value_size
+    channels = 2 * sizes.delta_key_heads * key_size + heads * value_size
+    slow = -x.floats(heads).abs() / 50  # a quick decay would hide a wrong state
+    weights = DeltaWeights(x.floats(sizes.taps, channels) / 2, slow, x.floats(heads), x.norm(value_size))
+    state = DeltaState(x.floats(_SLOTS, heads, key_size, value_size) / 4, x.floats(_SLOTS, sizes.taps - 1, channels))
+    inputs = x.values(x.tokens, channels + heads * value_size), x.values(x.tokens, 2 * heads)
+    return [ops.delta_net(*inputs, weights, state, x.batch), *state]
+
+
+def _outputs(ops: Ops, x: Inputs, _: Sizes) -> Sequence[Tensor]:
+    return [ops.outputs(x.values(x.tokens, 64), x.batch)]
+
+
+CASES: dict[str, Callable[[Ops, Inputs, Sizes], Sequence[Tensor] | Iterator[Tensor]]] = {
+    "matrix": _matrix,
+    "logits": _logits,
+    "add_norm": _add_norm,
+    "swiglu": _swiglu,
+    "gelu": _gelu,
+    "gate": _gate,
+    "rotate": _rotate,
+    "attend_all": _attend_all,
+    "remember": _remember,
+    "attend": _attend,
+    "delta_net": _delta_net,
+    "outputs": _outputs,
+}

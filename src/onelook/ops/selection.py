@@ -5,14 +5,17 @@ import re
 
 import torch
 
-from onelook.ops.check import disagreement
+from onelook.ops.check import Sizes, disagreement, faults, summary
 from onelook.ops.cpu import hardware, int8
 from onelook.ops.cpu.backend import CpuOps
+from onelook.ops.cuda.tiles import tuning_for
 from onelook.ops.interface import Ops
 from onelook.ops.reference import ReferenceOps
 from onelook.protocol.errors import SetupError
 
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
+WORKING_ROOM = 0.15
+"""What a GPU needs free beyond the weights, as a share of them."""
 _log = logging.getLogger("onelook")
 
 
@@ -30,16 +33,17 @@ def check_choices(device: str, dtype: str) -> None:
         raise SetupError("int8 runs on CPUs only")
 
 
-def select_ops(device: str, dtype: str, *, threads: int | None, reference: bool, parameters: int) -> Ops:
+def select_ops(device: str, dtype: str, *, threads: int | None, reference: bool, parameters: int, sizes: Sizes) -> Ops:
     """Call it on the thread that will run the model: thread counts belong to a thread."""
     torch.set_num_threads(threads or hardware.usable_cores())
     if dtype == "int8":
         return _int8_ops(reference)
-    for name in _roomy_gpus(parameters * (4 if dtype == "float32" else 2)) if device == "auto" else [device]:
+    for name in _roomy_gpus(parameters, dtype) if device == "auto" else [device]:
         if name == "cpu":
             break
-        ops = _gpu_ops(torch.device(name), dtype, reference)
-        if (fault := disagreement(ops)) is None:
+        ops = _gpu_ops(torch.device(name), dtype, reference, sizes)
+        # The kernels go first: a fault in one can leave the GPU unusable for the plain ops too.
+        if (fault := disagreement(ReferenceOps(ops.device, ops.dtype))) is None:
             return ops
         if device != "auto":
             raise SetupError(f"{name} failed its check against the CPU ({fault}); use --device cpu")
@@ -61,15 +65,48 @@ def _int8_ops(reference: bool) -> Ops:
     return ops
 
 
-def _roomy_gpus(weight_bytes: int) -> list[str]:
+def _roomy_gpus(parameters: int, dtype: str) -> list[str]:
     """GPUs with room for the weights and the work, the emptiest first."""
-    free = {f"cuda:{i}": torch.cuda.mem_get_info(i)[0] for i in range(torch.cuda.device_count())}
-    if torch.backends.mps.is_available():
-        free["mps"] = torch.mps.recommended_max_memory()
-    return [name for name in sorted(free, key=lambda name: -free[name]) if free[name] > 1.15 * weight_bytes]
+    free = {}
+    for name in [f"cuda:{i}" for i in range(torch.cuda.device_count())] + ["mps"] * torch.backends.mps.is_available():
+        try:
+            room = torch.mps.recommended_max_memory() if name == "mps" else torch.cuda.mem_get_info(name)[0]
+            need = (1 + WORKING_ROOM) * parameters * _gpu_precision(torch.device(name), dtype).itemsize
+        except RuntimeError as error:  # full, held by another process, or with too old a driver
+            _log.warning("not using %s: %s", name, summary(error))
+            continue
+        if room >= need:
+            free[name] = room
+        else:
+            _log.warning("not using %s, which has %.1f GiB free of the %.1f needed", name, room / 2**30, need / 2**30)
+    return sorted(free, key=lambda name: -free[name])
 
 
-def _gpu_ops(device: torch.device, dtype: str, reference: bool) -> Ops:
-    return ReferenceOps(
-        device, _precision(dtype, device.type == "mps" or torch.cuda.get_device_capability(device)[0] >= 8)
-    )
+def _gpu_precision(device: torch.device, dtype: str) -> torch.dtype:
+    return _precision(dtype, device.type == "mps" or torch.cuda.get_device_capability(device)[0] >= 8)
+
+
+def _gpu_ops(device: torch.device, dtype: str, reference: bool, sizes: Sizes) -> Ops:
+    precision = _gpu_precision(device, dtype)
+    if device.type != "cuda":
+        return ReferenceOps(device, precision)
+    torch.cuda.set_device(device.index or 0)  # Triton and graphs use the thread's device, not the tensors'
+    if reference or precision == torch.float32:  # the kernels multiply on tensor cores, which would round it
+        return ReferenceOps(device, precision)
+    return checked_kernels(device, precision, sizes, torch.cuda.get_device_capability(device))
+
+
+def checked_kernels(device: torch.device, dtype: torch.dtype, sizes: Sizes, capability: tuple[int, int]) -> Ops:
+    """Triton's kernels, with the plain op in place of each that fails or differs from it at the model's sizes."""
+    try:
+        from onelook.ops.cuda.backend import CudaOps
+    except ImportError as error:
+        _log.warning("%s runs the plain ops, which are slower: install the cuda extra (%s)", device, summary(error))
+        return ReferenceOps(device, dtype)
+    ops = CudaOps(device, dtype, tuning_for(capability))
+    for op, fault in faults(ops, ReferenceOps(device, torch.float32), sizes):
+        _log.warning("%s runs the plain %s, which is slower: the kernel %s", device, op, fault)
+        ops.use_plain(op)
+    if not ops.pads_tokens or not ops.pads_patches:
+        _log.warning("a part of the model that has a plain op runs without CUDA graphs")
+    return ops

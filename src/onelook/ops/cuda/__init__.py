@@ -1,0 +1,1 @@
+"""Triton kernels, the tables that they read, and CUDA graphs."""

@@ -1,0 +1,97 @@
+"""Flash attention: of runs to their ancestors' rows, read in place, and of an image's patches to each other."""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from onelook.ops.cuda.elementwise import head_strides, pool_at
+from onelook.ops.cuda.tables import CHUNK, PlacedBatch
+from onelook.ops.cuda.tiles import Tuning, block
+from onelook.ops.interface import KeyValues
+
+
+def attend(queries: Tensor, cache: KeyValues, batch: PlacedBatch, tuning: Tuning) -> Tensor:
+    _, heads, size = queries.shape
+    out, tables = queries.new_empty(queries.shape), batch.tables
+    _attend_runs[heads, len(tables.chunks) // 4](
+        queries.contiguous(), *map(batch.address, cache), tables.chunks, tables.contexts, out, _log2_scale(size),
+        heads, cache.keys.shape[1], size, block(size), CHUNK, tuning.key_block, num_warps=4, num_stages=2,
+    )  # fmt: skip
+    return out
+
+
+def attend_all(queries: Tensor, keys: Tensor, values: Tensor, count: Tensor) -> Tensor:
+    """Among the first `count` patches, a number on the device. The other rows of the result hold anything."""
+    patches, heads, size = queries.shape
+    out, rows = queries.new_empty(queries.shape), 128 if size <= 64 else 64
+    _attend_patches[triton.cdiv(patches, rows), heads](
+        queries.contiguous(), keys.contiguous(), values, count, out, _log2_scale(size), *head_strides(values),
+        heads, size, block(size), rows, 64, num_warps=4, num_stages=3 if size <= 64 else 2,
+    )  # fmt: skip
+    return out
+
+
+def _log2_scale(size: int) -> float:
+    return math.log2(math.e) / math.sqrt(size)
+
+
+@triton.jit
+def _fold(scores, values, peak, mass, total):
+    """Add a block of keys to a running softmax in base 2. Each query must see a key in its first block."""
+    higher = tl.maximum(peak, tl.max(scores, 1))
+    weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+    total = tl.dot(weights.to(values.dtype), values, total * shrink[:, None])
+    return higher, mass * shrink + tl.sum(weights, 1), total
+
+
+@triton.jit
+def _attend_runs(
+    queries, keys_address, values_address, chunks, contexts, out, scale,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    WIDTH: tl.constexpr, CHUNK: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """One head of one chunk."""
+    head, chunk = tl.program_id(0), chunks + 4 * tl.program_id(1)
+    length = tl.load(chunk + 1).to(tl.int32)
+    if length == 0:
+        return
+    context, before = contexts + tl.load(chunk + 2), tl.load(chunk + 3).to(tl.int32)
+    keys, values = pool_at(keys_address, out.dtype.element_ty), pool_at(values_address, out.dtype.element_ty)
+    step, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, WIDTH)[None, :]
+    place, inside = ((tl.load(chunk) + step) * HEADS + head) * SIZE + column, (step < length) & (column < SIZE)
+    q = tl.load(queries + place, inside, 0.0)
+    peak, mass = tl.full((CHUNK,), float("-inf"), tl.float32), tl.full((CHUNK,), 0.0, tl.float32)
+    total = tl.full((CHUNK, WIDTH), 0.0, tl.float32)
+    for start in range(0, before + length, KEYS):
+        key = start + tl.arange(0, KEYS)
+        row = tl.load(context + key, key < before + length, 0)[:, None]
+        at = (row * KEY_HEADS + head // (HEADS // KEY_HEADS)) * SIZE + column
+        present = (key[:, None] < before + length) & (column < SIZE)
+        scores = tl.dot(q, tl.trans(tl.load(keys + at, present, 0.0))) * scale
+        scores = tl.where(key[None, :] <= before + step, scores, float("-inf"))
+        peak, mass, total = _fold(scores, tl.load(values + at, present, 0.0), peak, mass, total)
+    tl.store(out + place, total / mass[:, None], inside)
+
+
+@triton.jit
+def _attend_patches(
+    queries, keys, values, count, out, scale, value_stride, value_head_stride,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """One head of one block of patches."""
+    patches, head = tl.load(count).to(tl.int32), tl.program_id(1)
+    patch, column = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, WIDTH)[None, :]
+    place, inside = (patch * HEADS + head) * SIZE + column, (patch < patches) & (column < SIZE)
+    q = tl.load(queries + place, inside, 0.0)
+    peak, mass = tl.full((ROWS,), float("-inf"), tl.float32), tl.full((ROWS,), 0.0, tl.float32)
+    total = tl.full((ROWS, WIDTH), 0.0, tl.float32)
+    for start in range(0, patches, KEYS):
+        key = start + tl.arange(0, KEYS)
+        present = (key[:, None] < patches) & (column < SIZE)
+        k = tl.load(keys + (key[:, None] * HEADS + head) * SIZE + column, present, 0.0)
+        v = tl.load(values + key[:, None] * value_stride + head * value_head_stride + column, present, 0.0)
+        scores = tl.where(key[None, :] < patches, tl.dot(q, tl.trans(k)) * scale, float("-inf"))
+        peak, mass, total = _fold(scores, v, peak, mass, total)
+    tl.store(out + place, total / mass[:, None], inside)

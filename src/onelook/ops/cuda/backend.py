@@ -1,0 +1,90 @@
+"""The CUDA ops. Products and GELU are PyTorch's, which are single kernels already."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from onelook.ops.batch import Batch
+from onelook.ops.cuda import attention, delta, elementwise
+from onelook.ops.cuda.recorder import Recorder, Work
+from onelook.ops.cuda.tables import PlacedBatch, addresses, place
+from onelook.ops.cuda.tiles import Tuning
+from onelook.ops.interface import DeltaState, DeltaWeights, KeyValues, Norm, Rotation
+from onelook.ops.reference import ReferenceOps
+
+
+class CudaOps(ReferenceOps):
+    """See `Ops` and `Recordable`. Given a `PlacedBatch`, no op reads the batch on the host or waits for the GPU."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, tuning: Tuning) -> None:
+        super().__init__(device, dtype)
+        self.tuning = tuning
+        self.plain: set[str] = set()
+        """The ops that run in their plain form."""
+        self._patch_count: Tensor | None = None
+
+    def use_plain(self, op: str) -> None:
+        self.plain.add(op)
+        setattr(self, op, getattr(ReferenceOps(self.device, self.dtype), op))
+
+    @property
+    def pads_tokens(self) -> bool:
+        return self.plain.isdisjoint({"remember", "attend", "delta_net", "outputs"})
+
+    @property
+    def pads_patches(self) -> bool:
+        return "attend_all" not in self.plain
+
+    @contextmanager
+    def first_patches(self, count: Tensor) -> Iterator[None]:
+        self._patch_count = count
+        try:
+            yield
+        finally:
+            self._patch_count = None
+
+    def recorder(self) -> Callable[[Work], Work]:
+        return Recorder()
+
+    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        return elementwise.logits(hidden, weight)
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        return elementwise.add_norm(residual, update, norm, residual.new_empty(residual.shape, dtype=self.dtype))
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        gate, up = x[:, None].chunk(2, dim=2)
+        return elementwise.gate(up, gate, silu=True)[:, 0]
+
+    def gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return elementwise.gate(x, gate, silu=False)
+
+    def rotate(self, x: Tensor, rotation: Rotation, norm: Norm | None = None) -> Tensor:
+        return elementwise.rotate(x, rotation, norm)
+
+    def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        count = torch.full((1,), len(keys), device=self.device) if self._patch_count is None else self._patch_count
+        return attention.attend_all(queries, keys, values, count)
+
+    def remember(self, keys: Tensor, values: Tensor, cache: KeyValues, batch: Batch) -> None:
+        placed = self._placed(batch, *cache)
+        for x, pool in zip((keys, values), cache, strict=True):
+            elementwise.scatter(x, placed.address(pool), placed.tables.rows)
+
+    def attend(self, queries: Tensor, cache: KeyValues, batch: Batch) -> Tensor:
+        if not len(queries):
+            return queries
+        return attention.attend(queries, cache, self._placed(batch, *cache), self.tuning)
+
+    def delta_net(self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch) -> Tensor:
+        return delta.delta_net(qkvz, ba, weights, state, self._placed(batch, *state), self.tuning)
+
+    def outputs(self, x: Tensor, batch: Batch) -> Tensor:
+        return x.index_select(0, self._placed(batch).tables.outputs)
+
+    def _placed(self, batch: Batch, *pools: Tensor) -> PlacedBatch:
+        if isinstance(batch, PlacedBatch):
+            return batch
+        return place(batch, addresses(*(pool[None] for pool in pools)), self.device)
