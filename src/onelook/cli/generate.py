@@ -1,5 +1,6 @@
 """`onelook generate`."""
 
+import io
 import json
 import re
 import sys
@@ -59,7 +60,7 @@ def generate(
 
 def _read_input() -> str:
     try:
-        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
+        return io.StringIO(sys.stdin.buffer.read().decode("utf-8-sig"), newline=None).read()
     except UnicodeDecodeError as error:
         raise RequestError(f"standard input is not UTF-8 text (byte {error.start})") from None
 

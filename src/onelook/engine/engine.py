@@ -122,8 +122,8 @@ class Engine:
         stop: str | list[str] | None = None,
     ) -> Generation:
         """Start the base model on a user's turn or on OpenAI's messages. `docs/generation.md` has each argument."""
-        sampling = Sampling(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, stop=stop or [])
-        chat = build_chat(prompt, sampling, images, system=system, think=think, raw=raw)
+        settings = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed, "stop": stop}
+        chat = build_chat(prompt, Sampling.parse(settings), images, system=system, think=think, raw=raw)
         return Generation(lambda emit: self.submit_chat(chat, emit))
 
     def submit_chat(self, chat: Chat, emit: Emit | None = None) -> Future[Completion]:

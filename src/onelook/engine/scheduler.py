@@ -103,7 +103,9 @@ class Scheduler:
 
     def _next_group(self) -> tuple[list[Ticket], list[Node]]:
         """The most urgent job, and those that fit whole in its pass, with the nodes that they wait for."""
-        queue = sorted(self.jobs.values(), key=lambda ticket: ticket.deadline)
+        # A generation holds its states until it ends, so only the earliest run.
+        parked = set([job for job in self.jobs if job.prompts[0].labels is None][self.bounds.slots :])
+        queue = sorted((x for x in self.jobs.values() if x.job not in parked), key=lambda ticket: ticket.deadline)
         # Generations give way to prompts, but get a token after each slice's worth of other work.
         their_turn = self._work_done - self._generated_at >= self.bounds.tokens
         queue.sort(key=lambda ticket: (ticket.job.token is None) == their_turn)

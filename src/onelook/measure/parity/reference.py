@@ -61,7 +61,11 @@ class Processor:
 
     def with_ids(self, inputs: Inputs, ids: Sequence[int]) -> Inputs:
         row = torch.tensor([ids])
-        kinds = {"mm_token_type_ids": (row == self._pad).long()} if "pixel_values" in inputs else {}
+        kinds = (
+            {"mm_token_type_ids": torch.tensor([[int(x == self._pad) for x in ids]])}
+            if "pixel_values" in inputs
+            else {}
+        )
         return inputs | {"input_ids": row} | kinds
 
     def _patches(self, images: Sequence[Pixels]) -> tuple[Inputs, list[int]]:

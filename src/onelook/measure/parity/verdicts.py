@@ -55,8 +55,10 @@ def judge_decisions(ours: Run, exact: Run, rough: Run | None) -> list[DecisionVe
     names = list(exact.probabilities)
     if not names:
         return []
-    allowed = allowance(rough and max(largest_error(rough.probabilities[x], exact.probabilities[x]) for x in names))
-    features_allowed = allowance(rough and max(_feature_error(rough.features[x], exact.features[x]) for x in names))
+    allowed = features_allowed = allowance(None)
+    if rough:
+        allowed = allowance(max(largest_error(rough.probabilities[x], exact.probabilities[x]) for x in names))
+        features_allowed = allowance(max(_feature_error(rough.features[x], exact.features[x]) for x in names))
     verdicts = []
     for name in names:
         gate, inputs = check_gate(ours.probabilities[name], exact.probabilities[name]), _all(exact, "decision", name)
