@@ -6,10 +6,14 @@ from typing import Annotated
 import typer
 
 import onelook
+from onelook.cli.batch import batch
 from onelook.cli.bench import bench
 from onelook.cli.decide import decide
 from onelook.cli.demo import demo
+from onelook.cli.evaluate import evaluate
+from onelook.cli.generate import generate
 from onelook.cli.inspect import inspect
+from onelook.cli.parity import parity
 from onelook.cli.pull import pull
 from onelook.cli.serve import serve
 from onelook.cli.terminal import say
@@ -17,8 +21,12 @@ from onelook.cli.terminal import say
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command()(decide)
+app.command()(generate)
 app.command()(serve)
+app.command()(batch)
+app.command("eval")(evaluate)
 app.command()(bench)
+app.command()(parity)
 app.command()(inspect)
 app.command()(pull)
 

@@ -1,5 +1,6 @@
 """Asking a running server in place of a local model."""
 
+import hashlib
 import ipaddress
 import json
 from time import monotonic, sleep
@@ -41,7 +42,7 @@ class Client:
     def decide(self, request: Request) -> Response:
         sent = to_body(request)
         try:
-            body = self._call("POST", "/v1/systemone", json.dumps(sent).encode())
+            body = self._call("POST", "/v1/systemone", json.dumps(sent).encode(), {"x-session-id": _session(request)})
         except RequestError as error:
             raise RequestError(error.message, _own_location(error.loc, request, sent)) from None
         try:
@@ -55,11 +56,13 @@ class Client:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self._http.close()
 
-    def _call(self, method: str, path: str, content: bytes | None = None) -> dict[str, Any]:
+    def _call(
+        self, method: str, path: str, content: bytes | None = None, headers: dict[str, str] | None = None
+    ) -> dict[str, Any]:
         deadline = monotonic() + self._patience
         while True:
             try:
-                reply = self._http.request(method, path, content=content)
+                reply = self._http.request(method, path, content=content, headers=headers)
             except httpx2.HTTPError as error:
                 raise SetupError(f"no answer from {self.url} ({error}); is `onelook serve` running there?") from None
             if reply.status_code not in (429, 503) or monotonic() + _retry_after(reply) > deadline:
@@ -99,6 +102,12 @@ def _own_location(loc: Location, request: Request, sent: dict[str, Any]) -> Loca
     places: dict[Location, Location] = {("images", index): each.loc for index, each in enumerate(listed)}
     places |= {("assets", each.reference): each.loc for each in request.images}
     return places.get(loc, loc)
+
+
+def _session(request: Request) -> str:
+    """The same for requests about one screenshot or text, which a cluster then sends to the replica that has it."""
+    subject = request.images[0].image.source if request.images else json.dumps(request.state).encode()
+    return hashlib.sha256(subject if isinstance(subject, bytes) else subject.tobytes()).hexdigest()[:32]
 
 
 def _base_url(url: str) -> httpx2.URL:

@@ -15,6 +15,7 @@ from onelook.cli.terminal import say
 from onelook.protocol.errors import RequestError, SetupError
 
 if TYPE_CHECKING:
+    from onelook.cli.client import Client
     from onelook.protocol.answers import Response
     from onelook.protocol.request import Request
 
@@ -130,6 +131,13 @@ def _answerer(
         with options.load(warm_up=False) as engine:
             yield functools.partial(decide_with_progress, engine)
         return
+    with connect(options, url, api_key) as (client, _):
+        yield client.decide
+
+
+@contextmanager
+def connect(options: ModelOptions, url: str, api_key: str | None) -> Iterator[tuple["Client", dict[str, Any]]]:
+    """A client and its server's health. It says on stderr which model answers."""
     from onelook.cli.client import Client
 
     if options != ModelOptions():
@@ -137,7 +145,7 @@ def _answerer(
     with Client(url, api_key) as client:
         health = client.health()
         say(f"{health.get('model')} at {client.url}" + (f"\n{health['x_notice']}" if "x_notice" in health else ""))
-        yield client.decide
+        yield client, health
 
 
 @contextmanager
