@@ -1,6 +1,5 @@
 """`onelook serve`."""
 
-import logging
 import signal
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,11 +12,10 @@ from onelook.cli.terminal import say
 from onelook.protocol.errors import RequestError, SetupError
 from onelook.protocol.limits import MAX_BODY_BYTES
 from onelook.server.settings import DEFAULT_MAX_WAITING, Settings
+from onelook.server.startup import CPU_SLICE_TOKENS, start_log
 
 if TYPE_CHECKING:
     from onelook.engine.engine import Engine
-
-CPU_SLICE_TOKENS = 512
 
 
 def _flag(text: str, *names: str, **settings: Any) -> Any:
@@ -26,6 +24,10 @@ def _flag(text: str, *names: str, **settings: Any) -> Any:
 
 def _size(text: str) -> Any:
     return _flag(text, parser=parse_size, metavar="SIZE", show_default=False)
+
+
+def _ray(text: str, **settings: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Replicas (the ray extra)", show_default=False, **settings)
 
 
 @with_model_options
@@ -42,6 +44,10 @@ def serve(
     slice_tokens: Annotated[int | None, _flag(f"Most tokens in a pass. On a CPU: {CPU_SLICE_TOKENS}.", min=1)] = None,
     max_body_size: Annotated[int | None, _size("Refuse larger bodies. Default: 32MiB.")] = None,
     upload_timeout: Annotated[float, _flag("Seconds that a request may take to arrive.", min=1, max=3600)] = 30,
+    replicas: Annotated[int | None, _ray("Run this many copies of the model on Ray Serve.", min=1)] = None,
+    ray_address: Annotated[str | None, _ray("A running cluster. Default: one on this machine alone.")] = None,
+    gpus: Annotated[float | None, _ray("Each replica's share of a GPU. Default: an even one.", min=0, max=1)] = None,
+    max_ongoing: Annotated[int | None, _ray("Requests in a replica at once. CPU: 4, GPU: 16.", min=1)] = None,
 ) -> None:
     """Serve the System One API, with a playground."""
     from onelook.server.app import create_app
@@ -54,8 +60,16 @@ def serve(
         upload_seconds=upload_timeout,
         max_waiting=max_waiting,
     )
+    if replicas:
+        from onelook.cli.replicas import Fleet, serve_replicas
+
+        model = options.arguments() | {"cache_size": cache_size, "slice_tokens": slice_tokens}
+        serve_replicas(Fleet(replicas, ray_address, gpus, max_ongoing), model, host, port, settings)
+        return
+    if (ray_address, gpus, max_ongoing) != (None, None, None):
+        raise SetupError("--ray-address, --gpus and --max-ongoing need --replicas")
     with open_port(host, port, settings) as listener:
-        _start_log()
+        start_log()
         with saying_not_ready(listener, settings):
             slices = slice_tokens or _default_slice(options)
             engine = options.load(cache_size=cache_size, max_waiting=max_waiting, slice_tokens=slices)
@@ -82,13 +96,3 @@ def _say_speed(engine: "Engine") -> None:
         say(f"The speed is not measured, since the limits refuse even a small request: {error.message}")
     except SetupError as error:
         say(f"warning: decisions will be refused, since {error}")
-
-
-def _start_log() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
-    for name, level in (("onelook", logging.INFO), ("uvicorn", logging.WARNING), ("python_multipart", logging.ERROR)):
-        logger = logging.getLogger(name)
-        logger.addHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = False

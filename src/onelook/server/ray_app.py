@@ -1,0 +1,134 @@
+"""The server as a Ray Serve application. `onelook.server.ray_app:build` is its import path."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel, ByteSize, ConfigDict, Field
+from ray import serve
+from ray.serve.config import BackpressureConfig, RequestRouterConfig
+
+import onelook
+from onelook.protocol.errors import SetupError
+from onelook.protocol.limits import MAX_BODY_BYTES
+from onelook.server.app import create_app
+from onelook.server.ray_cluster import keep_replica_on_loopback
+from onelook.server.settings import DEFAULT_MAX_WAITING, Settings
+from onelook.server.startup import CPU_SLICE_TOKENS, start_log
+
+_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_CPU_ONGOING, _GPU_ONGOING = 4, 16
+_DRAIN_SECONDS = 300  # a CPU may take minutes over what it has accepted
+
+
+@dataclass(frozen=True)
+class Share:
+    """How many replicas there are, and what each gets."""
+
+    replicas: int
+    threads: int
+    gpus: float = 0
+    max_ongoing: int | None = None
+    """Past this many requests at once, a session's next one goes to another replica."""
+
+
+class Replica:
+    """One engine behind the same app that `onelook serve` runs alone."""
+
+    def __init__(self, model: dict[str, Any], settings: Settings) -> None:
+        start_log()
+        keep_replica_on_loopback()
+        self._engine, self._settings = onelook.load(**model), settings
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_app(self._engine, self._settings)
+
+    def describe(self) -> str:
+        return str(self._engine.info)
+
+
+def application(model: dict[str, Any], settings: Settings, share: Share) -> serve.Application:
+    """`model` holds arguments of `onelook.load`."""
+    deployment = serve.deployment(
+        serve.ingress()(Replica),
+        name="Replica",
+        num_replicas=share.replicas,
+        ray_actor_options={"num_cpus": share.threads, "num_gpus": share.gpus},
+        request_router_config=RequestRouterConfig(request_router_class=_ROUTER, max_backoff_s=0.05),
+        max_ongoing_requests=share.max_ongoing or (_GPU_ONGOING if share.gpus else _CPU_ONGOING),
+        max_queued_requests=settings.max_waiting,
+        backpressure_config=BackpressureConfig(status_code=429, retry_after_s=1),
+        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
+        max_constructor_retry_count=2,
+        logging_config={"enable_access_log": False},  # the app writes its own, without the client's text
+    )
+    return deployment.bind(_within(share, model), settings)
+
+
+def _within(share: Share, model: dict[str, Any]) -> dict[str, Any]:
+    """Keep the engine to what Ray has set aside for it."""
+    device = model.get("device") or "auto"
+    if ":" in device:
+        raise SetupError("Ray picks each replica's GPU: leave the device's number out, or set CUDA_VISIBLE_DEVICES")
+    if device == ("cpu" if share.gpus else "cuda"):
+        raise SetupError(f"the device {device} contradicts a share of {share.gpus:g} GPUs for each replica (--gpus)")
+    if not share.gpus and device == "auto":
+        device = "cpu"
+    slice_tokens = model.get("slice_tokens") or (CPU_SLICE_TOKENS if device == "cpu" else None)
+    return model | {"device": device, "threads": share.threads, "slice_tokens": slice_tokens}
+
+
+class Arguments(BaseModel):
+    """The flags of `onelook serve`, with underscores. The key comes from `ONELOOK_API_KEY`, never from a config."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    model: str | None = None
+    adapter: str | None = None
+    recipe: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    max_pixels: int | None = Field(None, ge=0)
+    max_prompt_tokens: int | None = Field(None, ge=1)
+    max_request_tokens: int | None = Field(None, ge=1)
+    cache_size: ByteSize | None = None
+    slice_tokens: int | None = Field(None, ge=1)
+
+    replicas: int = Field(1, ge=1, exclude=True)
+    threads: int | None = Field(None, ge=1, exclude=True)
+    gpus: float = Field(0, ge=0, le=1, exclude=True)
+    max_ongoing: int | None = Field(None, ge=1, exclude=True)
+
+    no_auth: bool = Field(False, exclude=True)
+    max_waiting: int = Field(DEFAULT_MAX_WAITING, ge=1, exclude=True)
+    max_body_size: ByteSize = Field(ByteSize(MAX_BODY_BYTES), gt=0, exclude=True)
+    upload_timeout: float = Field(30, ge=1, exclude=True)
+
+
+def build(arguments: Arguments) -> serve.Application:
+    """For `serve run` and KubeRay."""
+    key = os.environ.get("ONELOOK_API_KEY")
+    settings = Settings(
+        api_key=key if key is None else key.strip(),
+        no_auth=arguments.no_auth,
+        max_body_bytes=int(arguments.max_body_size),
+        upload_seconds=arguments.upload_timeout,
+        max_waiting=arguments.max_waiting,
+    )
+    share = cluster_share(arguments.replicas, arguments.threads, arguments.gpus, arguments.max_ongoing)
+    check_guarded(settings)
+    return application(arguments.model_dump(exclude_none=True), settings, share)
+
+
+def cluster_share(replicas: int, threads: int | None, gpus: float | None, max_ongoing: int | None) -> Share:
+    """A cluster's machines differ, and may not be running yet, so nothing is guessed from them."""
+    if not (threads or gpus):
+        raise SetupError("on a cluster, say what each replica gets: threads (CPU cores), gpus, or both")
+    return Share(replicas, threads or 1, gpus or 0, max_ongoing)
+
+
+def check_guarded(settings: Settings) -> None:
+    """A cluster's proxies may listen on every interface, whatever this application would like."""
+    if not (settings.api_key or settings.no_auth):
+        raise SetupError("other machines could use a cluster's server: set ONELOOK_API_KEY, or no_auth (--no-auth)")

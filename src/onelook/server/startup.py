@@ -1,0 +1,15 @@
+"""What a lone server and a replica both set up."""
+
+import logging
+
+CPU_SLICE_TOKENS = 512
+
+
+def start_log() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
+    for name, level in (("onelook", logging.INFO), ("uvicorn", logging.WARNING), ("python_multipart", logging.ERROR)):
+        logger = logging.getLogger(name)
+        logger.addHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = False
