@@ -74,9 +74,9 @@ def test_a_killed_run_resumes_to_the_answers_of_a_whole_one(tmp_path, checkpoint
     assert probabilities(resumed) == pytest.approx(probabilities(whole), abs=1e-4)
 
 
-def test_only_the_same_weights_and_settings_resume(tmp_path, checkpoint):
+def test_only_the_same_weights_and_settings_resume_wherever_they_run(tmp_path, checkpoint, address):
     source, out = write_lines(tmp_path / "in", text_lines(3)), tmp_path / "out"
-    assert run("batch", source, out, *flags(checkpoint)).exit_code == 0
+    assert run("batch", source, out, "--url", address).exit_code == 0
     first = write_lines(out, out.read_bytes().splitlines()[:1]).read_bytes()
     retrained = write_checkpoint(tmp_path / "retrained", seed=99)
     for other in (flags(checkpoint, adapter=retrained), [*flags(checkpoint), "--max-pixels", 4096]):

@@ -23,7 +23,11 @@ def metrics(server):
 def test_health_answers_while_the_model_is_busy(server, engine, brake, threads):
     busy = threads.submit(server.post, "/v1/systemone", json=body())
     brake.wait_for_pass()
-    assert server.get("/health").json() == {"status": "ready", "model": engine.info.model}
+    assert server.get("/health").json() == {
+        "status": "ready",
+        "model": engine.info.model,
+        "x_fingerprint": engine.info.fingerprint,
+    }
     assert metrics(server)["onelook_waiting_requests",] == 1
     assert not busy.done()
     brake.allow()

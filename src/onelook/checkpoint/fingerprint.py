@@ -4,7 +4,7 @@ import hashlib
 
 from onelook.checkpoint.checkpoint import Checkpoint
 
-_SAMPLE = 64
+_SAMPLE_BYTES = 1024
 
 
 def fingerprint(checkpoint: Checkpoint, *settings: object) -> str:
@@ -15,6 +15,5 @@ def fingerprint(checkpoint: Checkpoint, *settings: object) -> str:
         digest.update(repr(sorted((name, lora.scale) for name, lora in adapter.modules.items())).encode())
         tensors |= {f"{modality}/{name}": view for name, view in adapter.tensors().items()}
     for name, view in sorted(tensors.items()):
-        digest.update(f"{name}{view.tensor().flatten()[:_SAMPLE].tolist()}".encode())
-        view.release()
+        digest.update(name.encode() + view.head(_SAMPLE_BYTES))
     return digest.hexdigest()[:16]

@@ -84,6 +84,11 @@ class TensorView:
         """Give back the resident pages. They are read again if the tensor is used."""
         self._file.release(self._start, self._start + self.nbytes)
 
+    def head(self, count: int) -> bytes:
+        """The first bytes, read without making any page resident."""
+        self._file.handle.seek(self._start)
+        return self._file.handle.read(min(count, self.nbytes))
+
     def sha256(self) -> str:
         digest = hashlib.sha256()
         for chunk in self._chunks():

@@ -30,6 +30,7 @@ KeyFlag = Annotated[str | None, typer.Option(envvar="ONELOOK_API_KEY", help="Tha
 InFlightFlag = Annotated[int, typer.Option(min=1, max=1024, help="Lines at work at once. More for a large cluster.")]
 IN_FLIGHT = 32
 RETRY_SECONDS = (0.5, 2, 5)
+_SMALLEST_CACHE = 16 * 2**20
 _LOG_SECONDS = 10
 _FAULTS_SHOWN = 10
 
@@ -47,15 +48,23 @@ def open_target(options: ModelOptions, url: str | None, api_key: str | None) -> 
         with connect(options, url, api_key) as (client, health):
             yield Target(partial(_send, client), str(health.get("x_fingerprint", health.get("model"))))
         return
-    from onelook.checkpoint import open_checkpoint
-    from onelook.checkpoint.fingerprint import fingerprint
     from onelook.engine.engine import missing_recipe
 
-    with options.load() as engine:
+    with options.load(cache_size=_cache_size(options)) as engine:
         if engine.info.recipe is None:
             raise missing_recipe(engine.info.model)
-        settings = engine.info.recipe, engine.info.dtype, options.max_pixels
-        yield Target(engine.submit, fingerprint(open_checkpoint(options.model, options.adapter), *settings))
+        yield Target(engine.submit, engine.info.fingerprint)
+
+
+def _cache_size(options: ModelOptions) -> int | None:
+    """Only recent screenshots come back. A small model's are small, and would fill the usual cache for hours."""
+    from onelook.checkpoint import open_checkpoint
+    from onelook.engine.loading import CACHE_SIZE
+    from onelook.ops.selection import check_choices
+
+    check_choices(options.device or "auto", options.dtype or "auto")  # before any download
+    share = open_checkpoint(options.model, options.adapter).memory_needed() // 4
+    return max(share, _SMALLEST_CACHE) if share < CACHE_SIZE else None
 
 
 def _send(client: "Client", request: "Request") -> Future["Response"]:

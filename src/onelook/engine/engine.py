@@ -39,6 +39,8 @@ class Info:
     threads: int
     sees_images: bool
     reference: bool = False
+    fingerprint: str = ""
+    """Differs with the weights, the recipe, the precision and the limit on an image's size."""
 
     def __str__(self) -> str:
         adapters = " and ".join(name.rpartition(":")[2] for name in self.names)

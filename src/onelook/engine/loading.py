@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from onelook.checkpoint import open_checkpoint
+from onelook.checkpoint.fingerprint import fingerprint
 from onelook.engine.engine import Engine, Info
 from onelook.engine.plain import PlainRunner
 from onelook.engine.pools import Pools
@@ -72,16 +73,18 @@ def load(
             warm(built, max(checkpoint.adapters, key=len, default=None))
         tokens, capacity = slice_tokens or SLICE_TOKENS, CACHE_SIZE if cache_size is None else cache_size
         runner = PlainRunner(built, tokens) if reference else _scheduler(built, tokens, capacity)
+        precision = "int8" if dtype == "int8" else str(ops.dtype).removeprefix("torch.")
         return runner, Info(
             model=checkpoint.name,
             names=tuple(adapter.name for adapter in checkpoint.adapters.values()) or (checkpoint.name,),
             notice=checkpoint.notice,
             recipe=recipe or checkpoint.recipe,
             device=str(ops.device),
-            dtype="int8" if dtype == "int8" else str(ops.dtype).removeprefix("torch."),
+            dtype=precision,
             threads=torch.get_num_threads(),
             sees_images=reader is not None and list(checkpoint.adapters) != ["text"],
             reference=reference,
+            fingerprint=fingerprint(checkpoint, recipe or checkpoint.recipe, precision, reader and reader.most),
         )
 
     # The model is built on the thread that will run it: a second team of OpenMP threads would slow the first.

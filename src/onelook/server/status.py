@@ -17,6 +17,7 @@ router = APIRouter(tags=["Status"])
 class Health(BaseModel):
     status: Literal["ready"]
     model: str
+    x_fingerprint: str = Field(description="Differs with the weights, and with settings that change their answers.")
     x_notice: str | None = Field(None, description="What to know before trusting this model's answers.")
 
 
@@ -45,7 +46,7 @@ class Models(BaseModel):
 async def health(http: Request) -> Health:
     """Needs no key. While `onelook serve` loads and warms up the model, the status is 503."""
     info = service_of(http).engine.info
-    return Health(status="ready", model=info.model, x_notice=info.notice)
+    return Health(status="ready", model=info.model, x_fingerprint=info.fingerprint, x_notice=info.notice)
 
 
 @router.get("/v1/models", summary="The names that responses can carry")
