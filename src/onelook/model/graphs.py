@@ -52,10 +52,10 @@ class GraphedModel(Model):
                 self._passes = DecoderGraphs(self, recorder, self._adapters)
             if self.vision and self.ops.pads_patches:
                 self.vision = GraphedTower(self.vision, recorder, [x for x in self._adapters if x != "text"])
+            torch.cuda.empty_cache()
         except Exception as error:
             part = "the vision tower" if self._passes else "the model"
             _log.warning("%s runs without CUDA graphs, which is slower: %s", part, summary(error))
-        torch.cuda.empty_cache()
 
     def forward(
         self,

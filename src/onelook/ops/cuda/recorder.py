@@ -45,12 +45,13 @@ class Recorder:
         self._running = torch.cuda.Event()
 
     def __call__(self, work: Work) -> Work:
+        # Loading kernels and starting cuBLAS cannot be captured. This run is not on our stream, so that the stream's
+        # cuBLAS workspace comes from the pool: PyTorch frees it with any one graph, while the others still use it.
+        work()
         graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):  # `torch.cuda.graph` stays on its stream if a capture fails
-            work()  # loading kernels and setting up cuBLAS for a stream cannot be captured
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                work()
+        capture = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        with torch.cuda.stream(self._stream), capture:  # alone, a capture that fails stays on its stream
+            work()
         return partial(self._replay, graph)
 
     def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
