@@ -1,0 +1,60 @@
+"""The int8 product on trained weights, whose outliers random ones lack: every projection of SmolLM2, swapped for it.
+
+    python benchmarks/int8_trained.py TEXT... [--model HuggingFaceTB/SmolLM2-135M-Instruct]
+
+Compares next-token distributions with float32's at every position of each file's first 1,024 tokens.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from onelook.ops.cpu.int8 import Int8Matrix
+
+TOKENS = 1024
+
+
+class Swapped(torch.nn.Module):
+    def __init__(self, linear: torch.nn.Linear) -> None:
+        super().__init__()
+        self.matrix = Int8Matrix([linear.weight])
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.matrix(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+
+
+def predict(name: str, texts: list[torch.Tensor], precision: str) -> torch.Tensor:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32 if precision == "float32" else torch.bfloat16)
+    for path, module in list(model.model.named_modules()):
+        if precision == "int8" and isinstance(module, torch.nn.Linear):
+            model.model.set_submodule(path, Swapped(module))
+    hidden = torch.cat([model.model(ids).last_hidden_state[0, :-1] for ids in texts])
+    return (hidden.float() @ model.lm_head.weight.float().T).log_softmax(-1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("texts", type=Path, nargs="+")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    args = parser.parse_args()
+    torch.set_grad_enabled(False)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    texts = [torch.tensor([tokenizer.encode(path.read_text(encoding="utf-8"))[:TOKENS]]) for path in args.texts]
+    following = torch.cat([ids[0, 1:] for ids in texts])
+    exact = predict(args.model, texts, "float32")
+    first, second = exact.topk(2).values.exp().T
+    clear = first - second >= 0.05
+    print(f"{len(exact)} positions, {clear.sum()} with a margin of 0.05 or more\n")
+    print("| Precision | Same next token | Where the margin is clear | Mean KL | Perplexity |\n|---|---|---|---|---|")
+    for precision in ("float32", "bfloat16", "int8"):
+        ours = exact if precision == "float32" else predict(args.model, texts, precision)
+        same = (ours.argmax(1) == exact.argmax(1)).float()
+        divergence = (exact.exp() * (exact - ours)).sum(1).mean()
+        perplexity = torch.nn.functional.nll_loss(ours, following).exp()
+        print(f"| {precision} | {same.mean():.1%} | {same[clear].mean():.1%} | {divergence:.4f} | {perplexity:.2f} |")
+
+
+if __name__ == "__main__":
+    main()
