@@ -66,6 +66,8 @@ class Ops(Protocol):
 
     device: torch.device
     dtype: torch.dtype
+    precision: str
+    """The name of the matrix products' type."""
 
     def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, *, sensitive: bool = False) -> Matrix:
         """Join stored `[outputs, inputs]` weights that share an input. A `sensitive` one is never quantized."""

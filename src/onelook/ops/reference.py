@@ -38,6 +38,7 @@ class ReferenceOps:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self.precision = str(dtype).removeprefix("torch.")
 
     def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, *, sensitive: bool = False) -> Matrix:
         return PlainMatrix(parts, bias, self.device, self.dtype)

@@ -13,7 +13,8 @@ from onelook.ops.interface import Ops
 from onelook.ops.reference import ReferenceOps
 from onelook.protocol.errors import SetupError
 
-PRECISIONS = ("auto", "float32", "bfloat16", "int8")
+INTEGERS = ("int16", "int8")
+PRECISIONS = ("auto", "float32", "bfloat16", *INTEGERS)
 WORKING_ROOM = 0.15
 """What a GPU needs free beyond the weights, as a share of them."""
 _log = logging.getLogger("onelook")
@@ -29,15 +30,15 @@ def check_choices(device: str, dtype: str) -> None:
         raise SetupError(f"there is no device {device}: this PyTorch sees {torch.cuda.device_count()} CUDA GPUs")
     if device == "mps" and not torch.backends.mps.is_available():
         raise SetupError("there is no device mps: it needs a Mac with Apple silicon")
-    if dtype == "int8" and device not in ("auto", "cpu"):
-        raise SetupError("int8 runs on CPUs only")
+    if dtype in INTEGERS and device not in ("auto", "cpu"):
+        raise SetupError(f"{dtype} runs on CPUs only")
 
 
 def select_ops(device: str, dtype: str, *, threads: int | None, reference: bool, parameters: int, sizes: Sizes) -> Ops:
     """Call it on the thread that will run the model: thread counts belong to a thread."""
     torch.set_num_threads(threads or hardware.usable_cores())
-    if dtype == "int8":
-        return _int8_ops(reference)
+    if dtype in INTEGERS:
+        return _cpu_ops(dtype, reference)
     for name in _roomy_gpus(parameters, dtype) if device == "auto" else [device]:
         if name == "cpu":
             break
@@ -48,19 +49,23 @@ def select_ops(device: str, dtype: str, *, threads: int | None, reference: bool,
         if device != "auto":
             raise SetupError(f"{name} failed its check against the CPU ({fault}); use --device cpu")
         _log.warning("not using %s, which failed its check against the CPU: %s", name, fault)
-    precision = _precision(dtype, hardware.has_fast_bfloat16())
-    return ReferenceOps(torch.device("cpu"), precision) if reference else CpuOps(precision)
+    return _cpu_ops(dtype, reference)
 
 
 def _precision(dtype: str, fast_bfloat16: bool) -> torch.dtype:
     return torch.bfloat16 if dtype == "bfloat16" or (dtype == "auto" and fast_bfloat16) else torch.float32
 
 
-def _int8_ops(reference: bool) -> Ops:
+def _cpu_ops(dtype: str, reference: bool) -> Ops:
+    wide = "auto" if dtype == "int8" else dtype  # for what int8 leaves alone
+    activations = _precision(wide, hardware.has_fast_bfloat16())
     if reference:
-        raise SetupError("the reference path has no int8")
-    ops = CpuOps(_precision("auto", hardware.has_fast_bfloat16()), quantize=True)
-    if not int8.is_exact():
+        if dtype in INTEGERS:
+            raise SetupError(f"the reference path has no {dtype}")
+        return ReferenceOps(torch.device("cpu"), activations)
+    in_int16 = wide == "int16" or (wide == "auto" and activations == torch.float32 and hardware.gains_from_int16())
+    ops = CpuOps(activations, in_int8=dtype == "int8", in_int16=in_int16)
+    if ops.in_int8 and not int8.is_exact():
         raise SetupError("int8 would be wrong here: it needs oneDNN and an x86 CPU with VNNI. Leave out --dtype")
     return ops
 

@@ -30,6 +30,11 @@ def has_fast_bfloat16() -> bool:
     )
 
 
+def gains_from_int16() -> bool:
+    """AVX2 multiplies 16 pairs of them in one instruction, and 8 of float32. With AVX-512 the gain is unmeasured."""
+    return has("avx2") and not has("avx512f")
+
+
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """PyTorch's own count (physical cores, or `OMP_NUM_THREADS`), within the affinity and the container's quota."""
     limits = [torch.get_num_threads()]

@@ -42,7 +42,7 @@ def kernel(function: _Function) -> _Function:
     @functools.wraps(function)
     def launch(*arguments: Any) -> None:
         values = [_array(x) if isinstance(x, torch.Tensor) else x for x in arguments]
-        kinds = tuple((x.dtype, x.ndim) if isinstance(x, np.ndarray) else (type(x), 0) for x in values)
+        kinds: Any = tuple((x.dtype, x.ndim) if isinstance(x, np.ndarray) else (type(x), 0) for x in values)
         with _ONE_LAUNCH_AT_A_TIME:
             compiled(kinds)(*values)
 

@@ -23,6 +23,7 @@ LANES = 32 if has("avx512f") else 8
 _F32, _I32, _I16 = ir.FloatType(), ir.IntType(32), ir.IntType(16)
 _FLOATS = ir.VectorType(_F32, LANES)
 _CONTRACT = ("contract",)  # an instruction with flags of its own is spared the reordering that kernels allow
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -166,7 +167,7 @@ def exp(_typing: Any, x: Any) -> Any:
     def build(builder: Any, x: Any) -> Any:
         x = _pick(builder, "<", _pick(builder, ">", x, _constant(x, -60.0)), _constant(x, 80.0))
         power = builder.fmul(x, _constant(x, math.log2(math.e)), flags=_CONTRACT)
-        rounder = _constant(x, 1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+        rounder = _constant(x, _ROUNDER)
         shifted = builder.fadd(power, rounder, flags=_CONTRACT)
         fraction = builder.fsub(power, builder.fsub(shifted, rounder, flags=_CONTRACT), flags=_CONTRACT)
         series = _constant(x, math.log(2) ** 6 / math.factorial(6))
@@ -253,6 +254,42 @@ def add_products(_typing: Any, like: Any, _total: Any, _a: Any, _b: Any) -> Any:
         return _shuffle(builder, halves[0], halves[1], range(32))
 
     return _emit(vector, (like, vector, vector, vector), build)
+
+
+# Integer words hold two int16, and their sums one int32. Both travel in vectors as the bits of a float.
+
+_INTEGERS, _SHORTS = ir.VectorType(_I32, LANES), ir.VectorType(_I16, 2 * LANES)
+
+
+@intrinsic
+def integer_words(_typing: Any, _first: Any, _second: Any) -> Any:
+    """Words of the nearest integers to two vectors, which must fit in int16."""
+
+    def build(builder: Any, *halves: Any) -> Any:
+        rounded = (builder.fadd(x, _constant(x, _ROUNDER), flags=_CONTRACT) for x in halves)
+        low, high = (builder.bitcast(x, _INTEGERS) for x in rounded)
+        bits = builder.or_(builder.and_(low, _constant(low, 0xFFFF)), builder.shl(high, _constant(high, 16)))
+        return builder.bitcast(bits, _FLOATS)
+
+    return _emit(vector, (vector, vector), build)
+
+
+@intrinsic
+def add_integer_products(_typing: Any, _total: Any, _a: Any, _b: Any) -> Any:
+    """`total + a · b` in each lane, in the form that LLVM turns into x86's multiply-and-add of words."""
+
+    def build(builder: Any, total: Any, *words: Any) -> Any:
+        both = builder.mul(*(builder.sext(builder.bitcast(x, _SHORTS), ir.VectorType(_I32, 2 * LANES)) for x in words))
+        sums = builder.add(*(_shuffle(builder, both, both, range(half, 2 * LANES, 2)) for half in (0, 1)))
+        return builder.bitcast(builder.add(builder.bitcast(total, _INTEGERS), sums), _FLOATS)
+
+    return _emit(vector, (vector, vector, vector), build)
+
+
+@intrinsic
+def integer_sums(_typing: Any, _total: Any) -> Any:
+    """What `add_integer_products` has added up, as floats."""
+    return _emit(vector, (vector,), lambda builder, x: builder.sitofp(builder.bitcast(x, _INTEGERS), _FLOATS))
 
 
 class _BFloat16(ir.HalfType):  # type: ignore[misc]
