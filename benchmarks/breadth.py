@@ -21,7 +21,6 @@ from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
 import breakdown
-import torch
 
 import onelook
 from onelook.checkpoint import open_checkpoint
@@ -83,7 +82,7 @@ def through_python(args: argparse.Namespace, bodies: dict[str, bytes]) -> tuple[
             breakdown.flops.clear()
             seconds.append(timed(partial(decide, body), args.runs))
             flops.append(breakdown.flops.total() / args.runs)
-    rate = breakdown.best_rate(getattr(torch, engine.info.dtype))
+    rate = breakdown.best_rate(engine.info.dtype)
     return seconds, [work / rate for work in flops]
 
 

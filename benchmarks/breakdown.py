@@ -17,7 +17,7 @@ import torch
 import onelook
 from onelook.measure import bench, machine
 from onelook.model.weights import Linear
-from onelook.ops.cpu import backend, int8, products
+from onelook.ops.cpu import backend, int8, int16, products
 from onelook.protocol.wire import parse_request
 
 seconds: Counter[str] = Counter()
@@ -51,6 +51,8 @@ def watch_all() -> None:
 
     watch(products.PackedMatrix, "__call__", "products", product)
     watch(products.WidenedMatrix, "__call__", "products", product)
+    watch(int16.Int16Matrix, "__call__", "products", product)
+    watch(int16, "_round_tokens", "quantizing")
     watch(int8.Int8Matrix, "__call__", "int8 products", product)
     watch(int8, "_quantize", "quantizing")
     watch(int8, "_scale_rows", "quantizing")
@@ -62,7 +64,9 @@ def watch_all() -> None:
         watch(backend.CpuOps, method, "norms, gates and rotary")
 
 
-def best_rate(dtype: torch.dtype) -> float:
+def best_rate(precision: str) -> float:
+    """oneDNN's, with packed weights. It has no int16, for which float32 is the yardstick."""
+    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
     x, matrix = torch.randn(1024, 2560, dtype=dtype), products.PackedMatrix([torch.randn(2560, 2560)], None, dtype)
     matrix.pack()
     times = []
@@ -91,15 +95,14 @@ def main() -> None:
             total = time.perf_counter() - start
             seconds["everything else"] = total - seconds.total()
             outside = sum(spent for name, spent in seconds.items() if not flops[name])
-            print(
-                f"\n{path.stem}: {total:.2f} s, {outside / total:.1%} outside products, {flops.total() / 1e12:.2f} TFLOP"
-            )
+            work = f"{flops.total() / 1e12:.2f} TFLOP"
+            print(f"\n{path.stem}: {total:.2f} s, {outside / total:.1%} outside products, {work}")
             for name, spent in seconds.most_common():
                 rate = f"{flops[name] / spent / 1e9:5.0f} GFLOP/s" if flops[name] else ""
                 print(f"  {name:28}{spent:7.3f} s {spent / total:6.1%} {rate}")
         print(f"\nPeak memory: {machine.peak_memory('cpu')}")
     if engine.info.dtype != "int8":
-        print(f"Best product rate: {best_rate(getattr(torch, engine.info.dtype)) / 1e9:.0f} GFLOP/s")
+        print(f"Best product rate: {best_rate(engine.info.dtype) / 1e9:.0f} GFLOP/s")
 
 
 if __name__ == "__main__":

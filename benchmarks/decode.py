@@ -1,4 +1,4 @@
-"""Times decoding in BF16 by llama.cpp, Transformers and onelook, and the stock recipe on a long text state.
+"""Times decoding from BF16 weights by llama.cpp, Transformers and onelook, and the stock recipe on a long text state.
 
     python benchmarks/decode.py BASE [--llama-bench PROGRAM --gguf FILE] [--tokens 32] [--state-tokens 4000]
 
@@ -79,7 +79,7 @@ def time_transformers(args: Options) -> float:
 
 
 def load(args: Options) -> "onelook.Engine":
-    return onelook.load(args.base, recipe="stock", device="cpu", dtype="bfloat16", threads=args.threads)
+    return onelook.load(args.base, recipe="stock", device="cpu", threads=args.threads)
 
 
 def time_onelook(args: Options, *stream_counts: int) -> list[float]:

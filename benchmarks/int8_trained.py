@@ -26,7 +26,9 @@ class Swapped(torch.nn.Module):
 
 
 def predict(name: str, texts: list[torch.Tensor], precision: str) -> torch.Tensor:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32 if precision == "float32" else torch.bfloat16)
+    model = AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32 if precision == "float32" else torch.bfloat16
+    )
     for path, module in list(model.model.named_modules()):
         if precision == "int8" and isinstance(module, torch.nn.Linear):
             model.model.set_submodule(path, Swapped(module))

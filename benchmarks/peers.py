@@ -51,7 +51,8 @@ def chart(times: dict[str, Seconds]) -> str:
             shapes.append(f'<rect x="120" y="{y}" width="{width:.0f}" height="17" rx="2" fill="{COLOURS[engine]}"/>')
             shapes.append(f'<text x="{126 + width:.0f}" y="{y + 13}">{seconds:.1f} s</text>')
             y += 21
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="680" height="{y + 12}" font-family="sans-serif" font-size="13">'
+    style = 'font-family="sans-serif" font-size="13"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="680" height="{y + 12}" {style}>'
     return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *shapes, "</svg>\n"])
 
 

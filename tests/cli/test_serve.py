@@ -34,7 +34,7 @@ def load_arguments(monkeypatch):
 
 
 def test_flags_reach_the_engine(load_arguments):
-    assert load_arguments() == {"cache_size": None, "max_waiting": 64, "slice_tokens": 512}
+    assert load_arguments() == {"cache_size": None, "max_waiting": 64, "slice_tokens": None}
     flags = ["--cache-size", "1.5GiB", "--max-waiting", "3", "--slice-tokens", "99"]
     assert load_arguments(*flags) == {"cache_size": 3 * 2**29, "max_waiting": 3, "slice_tokens": 99}
     assert load_arguments("--cache-size", "0")["cache_size"] == 0

@@ -42,7 +42,7 @@ def test_float32_is_the_oracle_with_adapters_in_any_order(load, expected, refere
         assert response.model.endswith(":multimodal" if response.x_images else ":text")
 
 
-@pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16", "int16"])
 def test_lower_precisions_pass_the_gate(load, checkpoint, expected, dtype):
     def flat(answers):
         return {(i, name): list(p.values()) for i, own in enumerate(answers) for name, p in own.items()}
@@ -92,7 +92,8 @@ def test_cuas_own_form(engine, oracle):
     question = Choice(instructions="Sign up", criteria={"a": None, "b": "Send"})
     answer = engine.decide(Image(noise()), {"q": question}, cua=form).answers["q"]
     lines = 'A. Edit "Your "name"" -> fill (with entity \'e1\')\nB. Button "Send" -> click\n'
-    turn = f"Goal: Sign up\n\nApp: Mail\nTask family: form_filling\n\n{SCREEN}Options:\n{lines}\nAnswer with a single letter."
+    head = "Goal: Sign up\n\nApp: Mail\nTask family: form_filling\n\n"
+    turn = f"{head}{SCREEN}Options:\n{lines}\nAnswer with a single letter."
     assert list(answer.probabilities.values()) == pytest.approx(oracle.ask(turn, [noise()], 2), abs=1e-4)
 
 

@@ -52,7 +52,7 @@ def bench(
         engine = stack.enter_context(options.load())
         engines = {"reference" if options.reference else "onelook": engine}
         if against:
-            same = "auto" if engine.info.dtype == "int8" else engine.info.dtype
+            same = "auto" if engine.info.dtype.startswith("int") else engine.info.dtype
             engines["reference"] = stack.enter_context(options.load(reference=True, dtype=same))
         if tolerance is None:
             tolerance = FLOAT32_TOLERANCE if engine.info.dtype == "float32" else ROUNDED_TOLERANCE

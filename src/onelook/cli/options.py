@@ -33,7 +33,7 @@ class ModelOptions:
     adapter: AdapterFlag = None
     recipe: Annotated[str | None, _flag("The prompt format: cua, stock or onejev.")] = None
     device: Annotated[str | None, _flag("auto (the default), cpu, cuda, cuda:N or mps.")] = None
-    dtype: Annotated[str | None, _flag("auto (the default), float32, bfloat16 or int8.")] = None
+    dtype: Annotated[str | None, _flag("auto (the default), float32, bfloat16, int16 or int8.")] = None
     threads: Annotated[int | None, _flag("CPU threads. Default: the cores this process may use.", min=1)] = None
     reference: Annotated[bool, _flag("Take the slow, plain path: nothing shared or tuned.", "--reference")] = False
     max_pixels: Annotated[int | None, _flag("Scale larger images to this area; 0: the model's limit.", min=0)] = None

@@ -101,7 +101,7 @@ def local_share(fleet: Fleet, model: dict[str, Any], resources: dict[str, float]
         raise SetupError(f"{count} replicas need {count * threads} CPUs, and there are {cpus}")
     gpus = fleet.gpus
     if gpus is None:
-        on_cpu = not cards or model.get("device") == "cpu" or model.get("dtype") == "int8"
+        on_cpu = not cards or model.get("device") == "cpu" or model.get("dtype") in ("int16", "int8")
         gpus = 0 if on_cpu else math.floor(100 / math.ceil(count / cards)) / 100
     if gpus and count > cards * math.floor(1 / gpus):
         raise SetupError(f"{count} replicas with {gpus:g} of a GPU each do not fit on the {cards} GPUs that Ray finds")

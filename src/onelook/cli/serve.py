@@ -12,7 +12,7 @@ from onelook.cli.terminal import say
 from onelook.protocol.errors import RequestError, SetupError
 from onelook.protocol.limits import MAX_BODY_BYTES
 from onelook.server.settings import DEFAULT_MAX_WAITING, Settings
-from onelook.server.startup import CPU_SLICE_TOKENS, start_log
+from onelook.server.startup import start_log
 
 if TYPE_CHECKING:
     from onelook.engine.engine import Engine
@@ -41,7 +41,7 @@ def serve(
     no_auth: Annotated[bool, typer.Option("--no-auth", help="Serve other machines without a key.")] = False,
     cache_size: Annotated[int | None, _size("Memory for cached screenshots; 0: none. On a CPU: 512MiB.")] = None,
     max_waiting: Annotated[int, _flag("Answer 429 when this many requests wait.", min=1)] = DEFAULT_MAX_WAITING,
-    slice_tokens: Annotated[int | None, _flag(f"Most tokens in a pass. On a CPU: {CPU_SLICE_TOKENS}.", min=1)] = None,
+    slice_tokens: Annotated[int | None, _flag("Most tokens in a pass. On a CPU: 512.", min=1)] = None,
     max_body_size: Annotated[int | None, _size("Refuse larger bodies. Default: 32MiB.")] = None,
     upload_timeout: Annotated[float, _flag("Seconds that a request may take to arrive.", min=1, max=3600)] = 30,
     replicas: Annotated[int | None, _ray("Run this many copies of the model on Ray Serve.", min=1)] = None,
@@ -71,8 +71,7 @@ def serve(
     with open_port(host, port, settings) as listener:
         start_log()
         with saying_not_ready(listener, settings):
-            slices = slice_tokens or _default_slice(options)
-            engine = options.load(cache_size=cache_size, max_waiting=max_waiting, slice_tokens=slices)
+            engine = options.load(cache_size=cache_size, max_waiting=max_waiting, slice_tokens=slice_tokens)
             _say_speed(engine)
             app = create_app(engine, settings)
         with engine:
@@ -80,11 +79,6 @@ def serve(
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
             say(f"Ready on {url_of(listener)}: the playground is at /, the API's description at /docs.")
             run(app, listener, settings)
-
-
-def _default_slice(options: ModelOptions) -> int | None:
-    """Short slices let a short request in sooner. A GPU is fast enough with the engine's own."""
-    return CPU_SLICE_TOKENS if options.device in (None, "auto", "cpu") else None
 
 
 def _say_speed(engine: "Engine") -> None:

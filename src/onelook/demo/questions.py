@@ -24,8 +24,8 @@ class Topic:
 
     def question(self) -> dict[str, Any]:
         """The topic in its first wording, as a question of /v1/systemone."""
-        criteria = {"choice": {"criteria": dict.fromkeys(self.labels)}, "score": {"criteria": list(self.labels)}}
-        return {"type": self.type, "instructions": self.wordings[0], **criteria.get(self.type, {})}
+        criteria = {"choice": dict.fromkeys(self.labels), "score": list(self.labels)}.get(self.type)
+        return {"type": self.type, "instructions": self.wordings[0]} | ({"criteria": criteria} if criteria else {})
 
     def likeliest(self, answer: Answer) -> tuple[str, float]:
         """The label that an answer to this topic favours, and its probability."""

@@ -28,6 +28,8 @@ from onelook.protocol.limits import DEFAULT_MAX_PIXELS, MAX_PROMPT_TOKENS, MAX_R
 
 CACHE_SIZE = 512 * 2**20
 SLICE_TOKENS = 2048
+SHARED_CPU_SLICE_TOKENS = 512
+"""Where requests queue, short slices let a short one in sooner. A GPU is fast enough without them."""
 SLICE_DEPTH = 8
 SLICE_STATE_BYTES = 600 * 2**20
 """For the states that one pass may add: a dozen of the 4B's."""
@@ -63,28 +65,29 @@ def load(
 
     def start() -> tuple[Runner, Info]:
         parameters = sum(math.prod(view.shape) for view in checkpoint.weights.values())
+        stored = sum(view.nbytes for view in checkpoint.weights.values())
         sizes = op_sizes(config)
         ops = select_ops(device, dtype, threads=threads, reference=reference, parameters=parameters, sizes=sizes)
         if ops.device.type == "cpu":
-            checkpoint.check_memory(1.2 if dtype == "int8" else 2)
+            checkpoint.check_memory(1.2 if dtype == "int8" else min(ops.dtype.itemsize, stored / parameters))
         built = GraphedModel(checkpoint, ops) if isinstance(ops, Recordable) else Model(checkpoint, ops)
         if warm_up:
             built.pack()
             warm(built, max(checkpoint.adapters, key=len, default=None))
-        tokens, capacity = slice_tokens or SLICE_TOKENS, CACHE_SIZE if cache_size is None else cache_size
+        tokens = slice_tokens or (SHARED_CPU_SLICE_TOKENS if max_waiting and ops.device.type == "cpu" else SLICE_TOKENS)
+        capacity = CACHE_SIZE if cache_size is None else cache_size
         runner = PlainRunner(built, tokens) if reference else _scheduler(built, tokens, capacity)
-        precision = "int8" if dtype == "int8" else str(ops.dtype).removeprefix("torch.")
         return runner, Info(
             model=checkpoint.name,
             names=tuple(adapter.name for adapter in checkpoint.adapters.values()) or (checkpoint.name,),
             notice=checkpoint.notice,
             recipe=recipe or checkpoint.recipe,
             device=str(ops.device),
-            dtype=precision,
+            dtype=ops.precision,
             threads=torch.get_num_threads(),
             sees_images=reader is not None and list(checkpoint.adapters) != ["text"],
             reference=reference,
-            fingerprint=fingerprint(checkpoint, recipe or checkpoint.recipe, precision, reader and reader.most),
+            fingerprint=fingerprint(checkpoint, recipe or checkpoint.recipe, ops.precision, reader and reader.most),
         )
 
     # The model is built on the thread that will run it: a second team of OpenMP threads would slow the first.

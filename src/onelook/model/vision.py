@@ -81,4 +81,5 @@ class VisionTower:
     def _merge_order(self, x: Tensor) -> Tensor:
         """`[rows, columns, n]` to `[patches, n]`, with the patches of one image token together."""
         merge = self.config.spatial_merge_size
-        return x.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2).flatten(0, 3).contiguous()
+        squares: Tensor = x.unflatten(1, (-1, merge)).unflatten(0, (-1, merge))
+        return squares.transpose(1, 2).flatten(0, 3).contiguous()

@@ -15,9 +15,12 @@ from onelook.protocol.limits import MAX_BODY_BYTES
 from onelook.server.app import create_app
 from onelook.server.ray_cluster import keep_replica_on_loopback
 from onelook.server.settings import DEFAULT_MAX_WAITING, Settings
-from onelook.server.startup import CPU_SLICE_TOKENS, start_log
+from onelook.server.startup import start_log
 
-_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_ROUTER: dict[str, Any] = {
+    "request_router_class": "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter",
+    "max_backoff_s": 0.05,
+}
 _CPU_ONGOING, _GPU_ONGOING = 4, 16
 _DRAIN_SECONDS = 300  # a CPU may take minutes over what it has accepted
 
@@ -39,7 +42,7 @@ class Replica:
     def __init__(self, model: dict[str, Any], settings: Settings) -> None:
         start_log()
         keep_replica_on_loopback()
-        self._engine, self._settings = onelook.load(**model), settings
+        self._engine, self._settings = onelook.load(**model, max_waiting=settings.max_waiting), settings
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._engine, self._settings)
@@ -55,7 +58,7 @@ def application(model: dict[str, Any], settings: Settings, share: Share) -> serv
         name="Replica",
         num_replicas=share.replicas,
         ray_actor_options={"num_cpus": share.threads, "num_gpus": share.gpus},
-        request_router_config=RequestRouterConfig(request_router_class=_ROUTER, max_backoff_s=0.05),
+        request_router_config=RequestRouterConfig(**_ROUTER),
         max_ongoing_requests=share.max_ongoing or (_GPU_ONGOING if share.gpus else _CPU_ONGOING),
         max_queued_requests=settings.max_waiting,
         backpressure_config=BackpressureConfig(status_code=429, retry_after_s=1),
@@ -63,7 +66,8 @@ def application(model: dict[str, Any], settings: Settings, share: Share) -> serv
         max_constructor_retry_count=2,
         logging_config={"enable_access_log": False},  # the app writes its own, without the client's text
     )
-    return deployment.bind(_within(share, model), settings)
+    bound: serve.Application = deployment.bind(_within(share, model), settings)
+    return bound
 
 
 def _within(share: Share, model: dict[str, Any]) -> dict[str, Any]:
@@ -75,8 +79,7 @@ def _within(share: Share, model: dict[str, Any]) -> dict[str, Any]:
         raise SetupError(f"the device {device} contradicts a share of {share.gpus:g} GPUs for each replica (--gpus)")
     if not share.gpus and device == "auto":
         device = "cpu"
-    slice_tokens = model.get("slice_tokens") or (CPU_SLICE_TOKENS if device == "cpu" else None)
-    return model | {"device": device, "threads": share.threads, "slice_tokens": slice_tokens}
+    return model | {"device": device, "threads": share.threads}
 
 
 class Arguments(BaseModel):

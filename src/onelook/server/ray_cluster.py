@@ -3,6 +3,7 @@
 What follows was read from the source of Ray 2.61, to which the `ray` extra is pinned for that reason.
 """
 
+import logging
 import os
 import secrets
 import site
@@ -53,7 +54,7 @@ def own_cluster() -> Iterator[None]:
                     include_dashboard=False,
                     resources={"TPU": 0},  # a TPU, once found, is looked up in Google's metadata service
                     runtime_env={"env_vars": {_HOME: real_home}},  # where the replicas' caches are
-                    logging_level="warning",
+                    logging_level=logging.WARNING,
                 )
             yield
         finally:
@@ -69,7 +70,7 @@ def joined_cluster(address: str) -> Iterator[None]:
     import ray
 
     try:
-        ray.init(address, logging_level="warning")
+        ray.init(address, logging_level=logging.WARNING)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise SetupError(f"cannot join a Ray cluster at {address}: {error}") from None
     try:

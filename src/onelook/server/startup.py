@@ -2,8 +2,6 @@
 
 import logging
 
-CPU_SLICE_TOKENS = 512
-
 
 def start_log() -> None:
     handler = logging.StreamHandler()
