@@ -50,8 +50,7 @@ def watch_all() -> None:
         return 4 * out.shape[1:].numel() * sum(run.length * (len(run.context) - run.length / 2) for run in batch.runs)
 
     watch(products.PackedMatrix, "__call__", "products", product)
-    watch(products.WidenedMatrix, "__call__", "products", product)
-    watch(int16.Int16Matrix, "__call__", "products", product)
+    watch(products.MappedMatrix, "__call__", "products", product)
     watch(int16, "_round_tokens", "quantizing")
     watch(int8.Int8Matrix, "__call__", "int8 products", product)
     watch(int8, "_quantize", "quantizing")

@@ -88,10 +88,11 @@ def test_delta_net(ops, key_size, value_size, taps):
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
-def test_products(ops, stored, monkeypatch):
+@pytest.mark.parametrize("tokens", [1, 5, 20])
+def test_products(ops, stored, tokens, monkeypatch):
     monkeypatch.setattr(products, "WIDENED_VALUES", 64 * 96)
-    parts, bias = [(torch.randn(n, 96) / 20).to(stored) for n in (150, 8)], torch.randn(158) / 10
-    x = random(ops, 5, 96)
+    parts, bias = [(torch.randn(n, 96) / 20).to(stored) for n in (150, 7)], torch.randn(157) / 10
+    x = random(ops, tokens, 96)
     matrix, expected = ops.matrix(parts, bias), x.float() @ torch.cat(parts).float().T
     assert_close(matrix(x), expected + bias)
     matrix.pack()
@@ -107,7 +108,7 @@ def test_products_are_plain_without_onednn(monkeypatch):
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("tokens", "inputs"), [(0, 64), (3, 64), (9, 192), (131, 768)])
+@pytest.mark.parametrize(("tokens", "inputs"), [(0, 64), (3, 64), (13, 192), (131, 768)])
 def test_int16_is_closer_than_bfloat16_with_outliers(stored, tokens, inputs):
     torch.manual_seed(0)
     parts, bias, x = (

@@ -28,9 +28,9 @@ from onelook.ops.cpu.simd import (
 )
 
 QUERIES = 256
-KEYS = 128
-ROWS = 8
+ROWS = 8 if LANES == 32 else 6
 """Accumulators in `_multiply`."""
+KEYS = 16 * ROWS
 _HUGE = 1e30
 
 
@@ -38,7 +38,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, *, causa
     out = torch.empty(queries.shape, dtype=queries.dtype)
     size = -(-queries.shape[2] // ROWS) * ROWS
     scratch = workspace(QUERIES * (2 * size + 3) + KEYS * (2 * size + LANES))
-    _attend(queries, keys, values, batch.starts, batch.contexts, batch.context_starts, causal, scratch, out)
+    _attend(queries, keys, values, batch.starts, batch.contexts, batch.context_starts, causal, scratch.zero_(), out)
     return out
 
 
@@ -192,13 +192,13 @@ def _multiply(
     like: Pointer, a: Pointer, a_row: int, a_step: int, b: Pointer, steps: int, fade: Vector | None, out: Pointer
 ) -> None:
     """`out[r] = out[r] * fade + Σ a[r * a_row + j * a_step] * b[j]` for `ROWS` vectors, all held in registers."""
-    if fade is None:
-        t0 = t1 = t2 = t3 = t4 = t5 = t6 = t7 = splat(0)
-    else:
+    t0 = t1 = t2 = t3 = t4 = t5 = t6 = t7 = splat(0)
+    if fade is not None:
         t0, t1 = load(out, 0 * LANES) * fade, load(out, 1 * LANES) * fade
         t2, t3 = load(out, 2 * LANES) * fade, load(out, 3 * LANES) * fade
         t4, t5 = load(out, 4 * LANES) * fade, load(out, 5 * LANES) * fade
-        t6, t7 = load(out, 6 * LANES) * fade, load(out, 7 * LANES) * fade
+        if ROWS == 8:
+            t6, t7 = load(out, 6 * LANES) * fade, load(out, 7 * LANES) * fade
     for j in range(steps):
         column, lanes = ahead(a, j * a_step), load(b, j * LANES)
         t0 = add_products(like, t0, splat(get(column, 0 * a_row)), lanes)
@@ -207,13 +207,15 @@ def _multiply(
         t3 = add_products(like, t3, splat(get(column, 3 * a_row)), lanes)
         t4 = add_products(like, t4, splat(get(column, 4 * a_row)), lanes)
         t5 = add_products(like, t5, splat(get(column, 5 * a_row)), lanes)
-        t6 = add_products(like, t6, splat(get(column, 6 * a_row)), lanes)
-        t7 = add_products(like, t7, splat(get(column, 7 * a_row)), lanes)
+        if ROWS == 8:
+            t6 = add_products(like, t6, splat(get(column, 6 * a_row)), lanes)
+            t7 = add_products(like, t7, splat(get(column, 7 * a_row)), lanes)
     put(out, 0 * LANES, t0)
     put(out, 1 * LANES, t1)
     put(out, 2 * LANES, t2)
     put(out, 3 * LANES, t3)
     put(out, 4 * LANES, t4)
     put(out, 5 * LANES, t5)
-    put(out, 6 * LANES, t6)
-    put(out, 7 * LANES, t7)
+    if ROWS == 8:
+        put(out, 6 * LANES, t6)
+        put(out, 7 * LANES, t7)

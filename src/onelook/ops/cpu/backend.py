@@ -9,6 +9,7 @@ from torch import Tensor
 
 from onelook.ops.batch import NO_SLOT, Batch, Run
 from onelook.ops.cpu import attention, delta, elementwise, hardware, int8, int16, products
+from onelook.ops.cpu.dots import dots
 from onelook.ops.interface import DeltaState, DeltaWeights, KeyValues, Matrix, Norm, Rotation
 from onelook.ops.reference import ReferenceOps
 
@@ -41,7 +42,7 @@ class CpuOps(ReferenceOps):
         if weight.dtype == torch.float16:
             return super().logits(hidden, weight)
         out = torch.empty((len(hidden), len(weight)))
-        elementwise.logits(hidden, weight, out)
+        dots(hidden, weight, out)
         return out
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:

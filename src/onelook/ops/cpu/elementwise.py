@@ -99,19 +99,3 @@ def rotate(x: Array, cos: Array, sin: Array, scale: Array, normalise: bool, eps:
                 put(y, pairs + i, second * get(c, i) + first * get(s, i))
             for i in range(2 * pairs, size):
                 put(y, i, get(values, i) * factor * get(weights, i))
-
-
-@kernel
-def logits(hidden: Array, weight: Array, out: Array) -> None:
-    """Reads each row of the weight once, where it is mapped, for all tokens."""
-    for entry in prange(len(weight)):
-        for token in range(len(hidden)):
-            out[token, entry] = _dot(row(hidden, (token,)), row(weight, (entry,)), weight.shape[1])
-
-
-@inlined
-def _dot(a: Pointer, b: Pointer, size: int) -> float:
-    total: float = float32(0)
-    for i in range(size):
-        total += get(a, i) * get(b, i)
-    return total

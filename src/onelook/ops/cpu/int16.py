@@ -11,8 +11,9 @@ import torch
 from numba import float32, prange
 from torch import Tensor
 
-from onelook.ops.cpu import elementwise
+from onelook.ops.cpu.elementwise import inverse_norm
 from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine, workspace
+from onelook.ops.cpu.products import MappedMatrix
 from onelook.ops.cpu.simd import (
     LANES,
     add_integer_products,
@@ -21,6 +22,7 @@ from onelook.ops.cpu.simd import (
     integer_sums,
     integer_words,
     load,
+    prefetch,
     put,
     row,
     splat,
@@ -29,14 +31,11 @@ from onelook.ops.cpu.simd import (
 NORM = 32000
 BLOCK = 256
 WORDS = BLOCK // 2
-TOKENS = 2 * LANES
 ROWS = 6
-"""`_multiply` keeps the sums of `TOKENS` tokens and `ROWS` outputs in registers."""
-OUTPUTS = 8 * ROWS
-FEW_TOKENS = 8
-"""Up to here, rounding the weights would cost more than it saves."""
+"""`_multiply` keeps the sums of `LANES` tokens and `ROWS` outputs in registers."""
+OUTPUTS = 16 * ROWS
 
-_TILE = TOKENS * (WORDS + 1)  # a block of activations: [word, token], then each token's scale
+_TILE = LANES * (WORDS + 1)  # a block of activations: [word, token], then each token's scale
 _ROW = WORDS + LANES  # a block of weights: its words, then its scale
 
 
@@ -44,35 +43,20 @@ def can_multiply(weight: Tensor) -> bool:
     return weight.shape[1] % (2 * LANES) == 0 and weight.dtype != torch.float16
 
 
-class Int16Matrix:
-    def __init__(self, parts: Sequence[Tensor], bias: Tensor | None) -> None:
-        self.parts, self.sizes = parts, [len(part) for part in parts]
-        self.bias = None if bias is None else bias.float()
-        inputs = parts[0].shape[1]
-        self.block = min(BLOCK, inputs & -inputs)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        out = torch.empty((len(x), sum(self.sizes)))
-        columns = zip(self.parts, out.split(self.sizes, dim=1), strict=True)
-        if len(x) <= FEW_TOKENS:
-            for part, own in columns:
-                elementwise.logits(x, part, own)
-        else:
-            blocks = x.shape[1] // self.block
-            tiles = torch.empty((-(-len(x) // TOKENS), blocks, _TILE))
-            _round_tokens(x, workspace(_ROW), tiles)
-            scratch = workspace(OUTPUTS * (blocks * _ROW + TOKENS))
-            for part, own in columns:
-                _product(tiles, part, scratch, own)
-        return out if self.bias is None else out.add_(self.bias)
-
-    def pack(self) -> None:
-        """Rounding the weights for each product costs little, and keeps them shared with other processes."""
+class Int16Matrix(MappedMatrix):
+    def multiply(self, x: Tensor, columns: Sequence[Tensor]) -> None:
+        inputs = x.shape[1]
+        blocks = inputs // min(BLOCK, inputs & -inputs)
+        tiles = torch.empty((-(-len(x) // LANES), blocks, _TILE))
+        _round_tokens(x, workspace(_ROW), tiles)
+        scratch = workspace(OUTPUTS * (blocks * _ROW + LANES))
+        for part, out in zip(self.parts, columns, strict=True):
+            _product(tiles, part, scratch, out)
 
 
 @inlined
 def _round_block(x: Pointer, size: int, out: Pointer) -> None:
-    steps = float32(NORM) * elementwise.inverse_norm(x, size, 1, 1e-36)
+    steps = float32(NORM) * inverse_norm(x, size, 1, 1e-36)
     for i in range(0, size // 2, LANES):
         put(out, i, integer_words(load(x, 2 * i) * splat(steps), load(x, 2 * i + LANES) * splat(steps)))
     put(out, WORDS, float32(1) / steps)
@@ -86,11 +70,11 @@ def _round_tokens(x: Array, scratch: Array, tiles: Array) -> None:
         for tile in range(thread * len(tiles) // threads, (thread + 1) * len(tiles) // threads):
             for block in range(tiles.shape[1]):
                 target = row(tiles, (tile, block))
-                for lane in range(TOKENS):  # spare lanes repeat the last token
-                    _round_block(ahead(row(x, (min(tile * TOKENS + lane, len(x) - 1),)), block * size), size, words)
+                for lane in range(LANES):  # spare lanes repeat the last token
+                    _round_block(ahead(row(x, (min(tile * LANES + lane, len(x) - 1),)), block * size), size, words)
                     for i in range(size // 2):
-                        put(target, i * TOKENS + lane, get(words, i))
-                    put(target, WORDS * TOKENS + lane, get(words, WORDS))
+                        put(target, i * LANES + lane, get(words, i))
+                    put(target, WORDS * LANES + lane, get(words, WORDS))
 
 
 @kernel
@@ -108,51 +92,47 @@ def _outputs(tiles: Array, weight: Array, first: int, count: int, memory: Pointe
     blocks, padded = tiles.shape[1], -(-count // ROWS) * ROWS
     size = weight.shape[1] // blocks
     totals = memory  # [output, token]
-    words = ahead(totals, OUTPUTS * TOKENS)  # [block, output, _ROW]
+    words = ahead(totals, OUTPUTS * LANES)  # [block, output, _ROW]
     for i in range(padded):
         values = row(weight, (first + min(i, count - 1),))
         for block in range(blocks):
             _round_block(ahead(values, block * size), size, ahead(words, (block * OUTPUTS + i) * _ROW))
     for tile in range(len(tiles)):
-        for i in range(0, padded * TOKENS, LANES):
-            put(totals, i, splat(0))
+        for i in range(padded):
+            put(totals, i * LANES, splat(0))
         for block in range(blocks):
             tokens = row(tiles, (tile, block))
             for i in range(0, padded, ROWS):
-                _multiply(ahead(words, (block * OUTPUTS + i) * _ROW), tokens, size // 2, ahead(totals, i * TOKENS))
-        for lane in range(min(TOKENS, len(out) - tile * TOKENS)):
-            target = ahead(row(out, (tile * TOKENS + lane,)), first)
+                rows, later = ahead(words, (block * OUTPUTS + i) * _ROW), ahead(tokens, _TILE + i * _TILE // OUTPUTS)
+                _multiply(rows, tokens, size // 2, ahead(totals, i * LANES), later)
+        for lane in range(min(LANES, len(out) - tile * LANES)):
+            target = ahead(row(out, (tile * LANES + lane,)), first)
             for i in range(count):
-                put(target, i, get(totals, i * TOKENS + lane))
+                put(target, i, get(totals, i * LANES + lane))
 
 
 @routine
-def _multiply(weights: Pointer, tokens: Pointer, steps: int, totals: Pointer) -> None:
-    s0 = s1 = s2 = s3 = s4 = s5 = (splat(0), splat(0))
+def _multiply(weights: Pointer, tokens: Pointer, steps: int, totals: Pointer, later_tokens: Pointer) -> None:
+    s0 = s1 = s2 = s3 = s4 = s5 = splat(0)
     for j in range(steps):
-        both = load(tokens, j * TOKENS), load(tokens, j * TOKENS + LANES)
-        s0 = _step(s0, get(weights, 0 * _ROW + j), both)
-        s1 = _step(s1, get(weights, 1 * _ROW + j), both)
-        s2 = _step(s2, get(weights, 2 * _ROW + j), both)
-        s3 = _step(s3, get(weights, 3 * _ROW + j), both)
-        s4 = _step(s4, get(weights, 4 * _ROW + j), both)
-        s5 = _step(s5, get(weights, 5 * _ROW + j), both)
-    _add_scaled(s0, 0, weights, tokens, totals)
-    _add_scaled(s1, 1, weights, tokens, totals)
-    _add_scaled(s2, 2, weights, tokens, totals)
-    _add_scaled(s3, 3, weights, tokens, totals)
-    _add_scaled(s4, 4, weights, tokens, totals)
-    _add_scaled(s5, 5, weights, tokens, totals)
+        prefetch(weights, ROWS * _ROW + 7 * j)
+        prefetch(later_tokens, 2 * j)
+        words = load(tokens, j * LANES)
+        s0 = add_integer_products(s0, splat(get(weights, 0 * _ROW + j)), words)
+        s1 = add_integer_products(s1, splat(get(weights, 1 * _ROW + j)), words)
+        s2 = add_integer_products(s2, splat(get(weights, 2 * _ROW + j)), words)
+        s3 = add_integer_products(s3, splat(get(weights, 3 * _ROW + j)), words)
+        s4 = add_integer_products(s4, splat(get(weights, 4 * _ROW + j)), words)
+        s5 = add_integer_products(s5, splat(get(weights, 5 * _ROW + j)), words)
+    scales = load(tokens, WORDS * LANES)
+    _add_scaled(s0, scales * splat(get(weights, 0 * _ROW + WORDS)), ahead(totals, 0 * LANES))
+    _add_scaled(s1, scales * splat(get(weights, 1 * _ROW + WORDS)), ahead(totals, 1 * LANES))
+    _add_scaled(s2, scales * splat(get(weights, 2 * _ROW + WORDS)), ahead(totals, 2 * LANES))
+    _add_scaled(s3, scales * splat(get(weights, 3 * _ROW + WORDS)), ahead(totals, 3 * LANES))
+    _add_scaled(s4, scales * splat(get(weights, 4 * _ROW + WORDS)), ahead(totals, 4 * LANES))
+    _add_scaled(s5, scales * splat(get(weights, 5 * _ROW + WORDS)), ahead(totals, 5 * LANES))
 
 
 @inlined
-def _step(sums: tuple[Vector, Vector], word: float, tokens: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
-    return add_integer_products(sums[0], splat(word), tokens[0]), add_integer_products(sums[1], splat(word), tokens[1])
-
-
-@inlined
-def _add_scaled(sums: tuple[Vector, Vector], output: int, weights: Pointer, tokens: Pointer, totals: Pointer) -> None:
-    for half in range(2):
-        scales = load(tokens, WORDS * TOKENS + half * LANES) * splat(get(weights, output * _ROW + WORDS))
-        place = output * TOKENS + half * LANES
-        put(totals, place, load(totals, place) + integer_sums(sums[half]) * scales)
+def _add_scaled(sums: Vector, scales: Vector, totals: Pointer) -> None:
+    put(totals, 0, load(totals, 0) + integer_sums(sums) * scales)

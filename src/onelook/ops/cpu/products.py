@@ -1,17 +1,20 @@
 """Matrix products in BF16 and float32."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from onelook.ops.cpu.dots import dots
 from onelook.ops.cpu.hardware import has_onednn
 from onelook.ops.reference import PlainMatrix
 
 WIDENED_VALUES = 1 << 22
 """How much of a weight is held in float32 at a time."""
-
+FEW_TOKENS = 12
+"""Up to here, converting the weights first would cost more than it saves."""
 
 # oneDNN and PyTorch each keep compiled code for the last 1,024 shapes: over a gigabyte, once lengths vary. One pass
 # needs a few dozen. Both read their variable at the first product.
@@ -46,19 +49,36 @@ class PackedMatrix:
             self.plain = None
 
 
-class WidenedMatrix:
-    """Float32 products from 16-bit weights, which stay mapped: a block is widened just before it is used."""
+class MappedMatrix(ABC):
+    """Float32 results from weights that stay in their file's pages, which other processes can share."""
 
     def __init__(self, parts: Sequence[Tensor], bias: Tensor | None) -> None:
-        self.blocks = [
-            block for part in parts for block in part.split(max(1, WIDENED_VALUES // part.shape[1] // 64) * 64)
-        ]
-        sizes = [len(block) for block in self.blocks]
-        self.biases = [None] * len(sizes) if bias is None else bias.float().split(sizes)
+        self.parts, self.sizes = parts, [len(part) for part in parts]
+        self.bias = None if bias is None else bias.float()
 
     def __call__(self, x: Tensor) -> Tensor:
-        products = [_product(x, block.float(), bias) for block, bias in zip(self.blocks, self.biases, strict=True)]
-        return torch.cat(products, dim=1) if products[1:] else products[0]
+        out = torch.empty((len(x), sum(self.sizes)))
+        columns = out.split(self.sizes, dim=1)
+        if len(x) <= FEW_TOKENS and all(part.dtype != torch.float16 for part in self.parts):
+            for part, own in zip(self.parts, columns, strict=True):
+                dots(x, part, own)
+        else:
+            self.multiply(x, columns)
+        return out if self.bias is None else out.add_(self.bias)
 
-    def pack(self) -> None:
-        """A packed copy would double the memory."""
+    @abstractmethod
+    def multiply(self, x: Tensor, columns: Sequence[Tensor]) -> None:
+        """Fill each part's columns of the result."""
+
+    def pack(self) -> None:  # noqa: B027
+        """A packed copy would gain little for its memory."""
+
+
+class WidenedMatrix(MappedMatrix):
+    """Float32 products from 16-bit weights: a block is widened just before it is used."""
+
+    def multiply(self, x: Tensor, columns: Sequence[Tensor]) -> None:
+        rows = max(1, WIDENED_VALUES // x.shape[1] // 64) * 64
+        for part, own in zip(self.parts, columns, strict=True):
+            for block, out in zip(part.split(rows), own.split(rows, dim=1), strict=True):
+                out.copy_(_product(x, block.float(), None))

@@ -17,8 +17,8 @@ from numba.extending import intrinsic, models, overload, register_model
 
 from onelook.ops.cpu.hardware import has
 
-LANES = 32 if has("avx512f") else 8
-"""Floats in a vector: few enough that eight vectors and their operands fit in the registers."""
+LANES = 32 if has("avx512f") else 16
+"""Floats in a vector: two of x86's registers. Eight vectors and their operands fit with AVX-512, and six elsewhere."""
 
 _F32, _I32, _I16 = ir.FloatType(), ir.IntType(32), ir.IntType(16)
 _FLOATS = ir.VectorType(_F32, LANES)
@@ -131,6 +131,20 @@ def put(_typing: Any, pointer: Any, _index: Any, x: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(pointer, types.intp, _scalar_or_vector(x)), generate
+
+
+@intrinsic
+def prefetch(_typing: Any, pointer: Any, _index: Any) -> Any:
+    """Start bringing an element into the cache. It need not exist."""
+
+    def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        address = builder.bitcast(builder.gep(values[0], [values[1]]), cgutils.voidptr_t)
+        signature = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, [address, _I32(0), _I32(3), _I32(1)])  # to read, in every level, as data
+        return context.get_dummy_value()
+
+    return types.none(pointer, types.intp), generate
 
 
 @intrinsic
