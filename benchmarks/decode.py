@@ -22,6 +22,7 @@ import torch
 
 import onelook
 from onelook.checkpoint import open_checkpoint
+from onelook.ops.cpu.backend import CpuOps
 from onelook.ops.cpu.hardware import usable_cores
 
 Options = argparse.Namespace
@@ -43,8 +44,9 @@ def rate(decode: Callable[[int], int], args: Options) -> float:
 def bandwidth(args: Options) -> float:
     """Bytes a second: the best of several ways to read a buffer that no cache can hold."""
     torch.set_num_threads(args.threads)
+    ops = CpuOps(torch.float32)
     buffer, vector, seconds = torch.ones(2**16, 2**12), torch.ones(2**12), []
-    for read in [buffer.sum, lambda: buffer @ vector] * 4:
+    for read in [buffer.sum, lambda: buffer @ vector, lambda: ops.logits(vector[None], buffer)] * 4:
         start = time.perf_counter()
         read()
         seconds.append(time.perf_counter() - start)

@@ -90,9 +90,9 @@ def test_delta_net(ops, key_size, value_size, taps):
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("tokens", [1, 5, 20])
 def test_products(ops, stored, tokens, monkeypatch):
-    monkeypatch.setattr(products, "WIDENED_VALUES", 64 * 96)
-    parts, bias = [(torch.randn(n, 96) / 20).to(stored) for n in (150, 7)], torch.randn(157) / 10
-    x = random(ops, tokens, 96)
+    monkeypatch.setattr(products, "WIDENED_VALUES", 64 * 99)
+    parts, bias = [(torch.randn(n, 99) / 20).to(stored) for n in (150, 7)], torch.randn(157) / 10
+    x = random(ops, tokens, 99)
     matrix, expected = ops.matrix(parts, bias), x.float() @ torch.cat(parts).float().T
     assert_close(matrix(x), expected + bias)
     matrix.pack()

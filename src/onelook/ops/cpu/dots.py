@@ -1,43 +1,77 @@
 """Float32 products of a few tokens, which take as long as reading the weights does."""
 
-from numba import float32, prange
+from typing import TypeAlias
 
-from onelook.ops.cpu.launch import Array, Pointer, inlined, kernel, routine
-from onelook.ops.cpu.simd import get, row
+from numba import prange
+
+from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine
+from onelook.ops.cpu.simd import LANES, get, half_zeros, lane_sum, load_half, prefetch, row
+
+ROWS = 3
+_STEP = LANES // 2
+_AHEAD = 512  # the CPU's own prefetching stops at the end of each page
+
+Three: TypeAlias = tuple[Vector, Vector, Vector]
+Rows: TypeAlias = tuple[Pointer, Pointer, Pointer]
 
 
 @kernel
 def dots(x: Array, weight: Array, out: Array) -> None:
     """`x @ weight.T`. Reads each row of the weight once, where it is mapped, for all tokens."""
-    for pair in prange((len(weight) + 1) // 2):
-        first = 2 * int(pair)
-        second = min(first + 1, len(weight) - 1)
+    apart, last = -(-len(weight) // ROWS), len(weight) - 1  # three long streams are read faster than one
+    for index in prange(apart):
+        first = int(index)
+        second, third = min(first + apart, last), min(first + 2 * apart, last)
+        rows = row(weight, (first,)), row(weight, (second,)), row(weight, (third,))
         if len(x) == 1:
-            out[0, first] = _dot(row(x, (0,)), row(weight, (first,)), weight.shape[1])
-            out[0, second] = _dot(row(x, (0,)), row(weight, (second,)), weight.shape[1])
+            _one_token(x, rows, out[:, first::apart])
         else:
             for token in range(0, len(x), 4):
-                _four_by_two(x, token, weight, first, second, out)
-
-
-@inlined
-def _dot(a: Pointer, b: Pointer, size: int) -> float:
-    total: float = float32(0)
-    for i in range(size):
-        total += get(a, i) * get(b, i)
-    return total
+                _four_tokens(x[token:], rows, out[token:, first::apart])
 
 
 @routine
-def _four_by_two(x: Array, token: int, weight: Array, first: int, second: int, out: Array) -> None:
-    """Four tokens share the loads of two rows. Past the last token, it repeats."""
-    t0, t1, t2, t3 = token, min(token + 1, len(x) - 1), min(token + 2, len(x) - 1), min(token + 3, len(x) - 1)
-    x0, x1, x2, x3 = row(x, (t0,)), row(x, (t1,)), row(x, (t2,)), row(x, (t3,))
-    rows = row(weight, (first,)), row(weight, (second,))
-    a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = float32(0)
-    for i in range(weight.shape[1]):
-        a, b = get(rows[0], i), get(rows[1], i)
-        a0, a1, a2, a3 = a0 + a * get(x0, i), a1 + a * get(x1, i), a2 + a * get(x2, i), a3 + a * get(x3, i)
-        b0, b1, b2, b3 = b0 + b * get(x0, i), b1 + b * get(x1, i), b2 + b * get(x2, i), b3 + b * get(x3, i)
-    out[t0, first], out[t1, first], out[t2, first], out[t3, first] = a0, a1, a2, a3
-    out[t0, second], out[t1, second], out[t2, second], out[t3, second] = b0, b1, b2, b3
+def _one_token(x: Array, rows: Rows, out: Array) -> None:
+    values, size = row(x, (0,)), x.shape[1]
+    sums = half_zeros(), half_zeros(), half_zeros()
+    for i in range(0, size - _STEP + 1, _STEP):
+        sums = _add(sums, _weights(rows, i), load_half(values, i))
+    _finish(sums, x, 0, rows, out)
+
+
+@routine
+def _four_tokens(x: Array, rows: Rows, out: Array) -> None:
+    """With fewer, the last one repeats."""
+    size, last = x.shape[1], len(x) - 1
+    x0, x1, x2, x3 = row(x, (0,)), row(x, (min(1, last),)), row(x, (min(2, last),)), row(x, (min(3, last),))
+    s0 = s1 = s2 = s3 = half_zeros(), half_zeros(), half_zeros()
+    for i in range(0, size - _STEP + 1, _STEP):
+        weights = _weights(rows, i)
+        s0, s1 = _add(s0, weights, load_half(x0, i)), _add(s1, weights, load_half(x1, i))
+        s2, s3 = _add(s2, weights, load_half(x2, i)), _add(s3, weights, load_half(x3, i))
+    _finish(s0, x, 0, rows, out)
+    _finish(s1, x, min(1, last), rows, out)
+    _finish(s2, x, min(2, last), rows, out)
+    _finish(s3, x, min(3, last), rows, out)
+
+
+@inlined
+def _weights(rows: Rows, i: int) -> Three:
+    for weights in rows:
+        prefetch(weights, i + _AHEAD)
+    return load_half(rows[0], i), load_half(rows[1], i), load_half(rows[2], i)
+
+
+@inlined
+def _add(sums: Three, weights: Three, x: Vector) -> Three:
+    return sums[0] + weights[0] * x, sums[1] + weights[1] * x, sums[2] + weights[2] * x
+
+
+@inlined
+def _finish(sums: Three, x: Array, token: int, rows: Rows, out: Array) -> None:
+    totals, size = (lane_sum(sums[0]), lane_sum(sums[1]), lane_sum(sums[2])), x.shape[1]
+    for output in range(out.shape[1]):
+        total = totals[output]
+        for i in range(size - size % _STEP, size):
+            total += get(row(x, (token,)), i) * get(rows[output], i)
+        out[token, output] = total

@@ -27,16 +27,18 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
-    pass
+    def __init__(self, lanes: int) -> None:
+        super().__init__(f"vector{lanes}")
+        self.floats = ir.VectorType(_F32, lanes)
 
 
-vector = _VectorType("vector")
+vector, half_vector = _VectorType(LANES), _VectorType(LANES // 2)
 
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _FLOATS)
+        super().__init__(manager, kind, kind.floats)
 
 
 def _emit(result: Any, arguments: tuple[Any, ...], build: Callable[..., Any]) -> Any:
@@ -120,6 +122,29 @@ def load(_typing: Any, pointer: Any, _index: Any) -> Any:
 
 
 @intrinsic
+def load_half(_typing: Any, pointer: Any, _index: Any) -> Any:
+    """Half a vector, for work that needs twice as many sums in the registers."""
+    element = _element(pointer)
+    stored = ir.VectorType(element, LANES // 2)
+    return _emit(half_vector, (pointer, types.intp), lambda builder, p, i: _read(builder, p, i, stored, element))
+
+
+@intrinsic
+def half_zeros(_typing: Any) -> Any:
+    return _emit(half_vector, (), lambda _builder: ir.Constant(half_vector.floats, None))
+
+
+@intrinsic
+def lane_sum(_typing: Any, x: Any) -> Any:
+    def build(builder: Any, x: Any) -> Any:
+        while (count := x.type.count) > 1:
+            x = builder.fadd(*(_shuffle(builder, x, x, range(i, i + count // 2)) for i in (0, count // 2)))
+        return builder.extract_element(x, _I32(0))
+
+    return _emit(types.float32, (x,), build)
+
+
+@intrinsic
 def put(_typing: Any, pointer: Any, _index: Any, x: Any) -> Any:
     """Store a number or a vector, rounded to the pointer's precision."""
 
@@ -159,12 +184,12 @@ def splat(_typing: Any, _x: Any) -> Any:
 
 
 def _lanewise(build: Callable[..., Any]) -> Any:
-    return intrinsic(lambda _typing, _a, _b: _emit(vector, (vector, vector), build))
+    return intrinsic(lambda _typing, a, _b: _emit(a, (a, a), build))
 
 
 def _give_vectors(symbol: Callable[..., Any], instruction: str) -> None:
     compute = _lanewise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=_CONTRACT))
-    overload(symbol)(lambda a, b: (lambda a, b: compute(a, b)) if a == b == vector else None)
+    overload(symbol)(lambda a, b: (lambda a, b: compute(a, b)) if a == b and isinstance(a, _VectorType) else None)
 
 
 _give_vectors(operator.add, "fadd")
