@@ -17,7 +17,8 @@ Answers = dict[tuple[str, str], list[float]]
 SETTINGS: dict[str, dict[str, Any]] = {
     "plain": {"dtype": "float32", "reference": True},
     "float32": {"dtype": "float32"},
-    "default": {},
+    "bfloat16": {"dtype": "bfloat16"},
+    "int16": {"dtype": "int16"},
     "int8": {"dtype": "int8"},
 }
 
@@ -69,15 +70,17 @@ def main() -> None:
     parser.add_argument("--saved", type=Path, required=True)
     parser.add_argument("--without", nargs="*", default=[], help="names of requests to leave out")
     parser.add_argument("--settings", nargs="*", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--strict", action="store_true", help="skip Transformers in BF16, and take its error as 0")
     args = parser.parse_args()
     bodies = read_requests(args.requests, args.without)
-    exact, rough = (oracle_answers(args, bodies, dtype) for dtype in ("float32", "bfloat16"))
+    exact = oracle_answers(args, bodies, "float32")
+    rough = exact if args.strict else oracle_answers(args, bodies, "bfloat16")
 
     from onelook.measure.gate import check_gate
 
     print(f"{len(bodies)} requests, {len(exact)} questions\n")
     print("| Setting | Largest error | Allowed | Changed choices | Passes |\n|---|---|---|---|---|")
-    for setting in ["Transformers in BF16", *args.settings]:
+    for setting in ["Transformers in BF16"] * (not args.strict) + args.settings:
         ours = our_answers(args.twin, bodies, setting) if setting in SETTINGS else rough
         verdict = check_gate(ours, exact, None if setting in ("plain", "float32") else rough)
         print(

@@ -3,6 +3,7 @@
     python benchmarks/peers.py TWIN REQUEST.json... --llama llama_peer.py --oracle oracle.py --chart peers.svg
 
 onelook runs before and after its peers, and its figure is the mean of the two, so that the machine's drift cancels.
+Int8 is timed where the CPU allows it.
 """
 
 import argparse
@@ -12,8 +13,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+from onelook.ops.cpu.int8 import is_exact
+
 Seconds = dict[str, float]
-COLOURS = {"Transformers": "#b8bec9", "llama.cpp": "#7d8696", "onelook": "#2f6fed", "onelook int8": "#14a38b"}
+COLOURS = {
+    "Transformers": "#b8bec9",
+    "llama.cpp BF16": "#7d8696",
+    "llama.cpp Q8_0": "#9aa2b1",
+    "onelook": "#2f6fed",
+    "onelook int8": "#14a38b",
+}
 
 
 def run(*command: object) -> str:
@@ -62,17 +71,19 @@ def main() -> None:
     parser.add_argument("requests", type=Path, nargs="+")
     parser.add_argument("--llama", type=Path, required=True)
     parser.add_argument("--oracle", type=Path, required=True)
-    parser.add_argument("--oracle-on", nargs="+", default=["eight-questions"], help="workloads to give Transformers")
+    parser.add_argument("--oracle-on", nargs="*", default=["eight-questions"], help="workloads to give Transformers")
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
     before = time_onelook(args.twin, args.requests, "auto")
     llama = time_peer(args.llama, args.twin, args.requests, "--runs", 1)
-    int8 = time_onelook(args.twin, args.requests, "int8")
+    int8 = time_onelook(args.twin, args.requests, "int8") if is_exact() else {}
+    q8 = time_peer(args.llama, args.twin, args.requests, "--runs", 1, "--type", "q8_0")
     after = time_onelook(args.twin, args.requests, "auto")
     slow = [path for path in args.requests if path.stem in args.oracle_on]
     times = {
-        "Transformers": time_peer(args.oracle, args.twin, slow, "--dtype", "bfloat16", "--reuse"),
-        "llama.cpp": llama,
+        "Transformers": time_peer(args.oracle, args.twin, slow, "--dtype", "bfloat16", "--reuse") if slow else {},
+        "llama.cpp BF16": llama,
+        "llama.cpp Q8_0": q8,
         "onelook": {name: statistics.mean([before[name], after[name]]) for name in before},
         "onelook int8": int8,
     }

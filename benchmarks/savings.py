@@ -12,16 +12,16 @@ import torch
 
 import onelook
 from onelook.measure.bench import warm_up
+from onelook.ops.cpu.int8 import is_exact
 from onelook.ops.reference import ReferenceOps
 from onelook.protocol.wire import parse_request
 
-PLAIN_OPS = patch("onelook.ops.selection.CpuOps", lambda dtype: ReferenceOps(torch.device("cpu"), dtype))
+PLAIN_OPS = patch("onelook.ops.selection.CpuOps", lambda dtype, **_: ReferenceOps(torch.device("cpu"), dtype))
 STEPS = {
     "Plain path": ({"reference": True}, nullcontext()),
     "Image reuse, label rows and the prefix tree": ({}, PLAIN_OPS),
     "And the kernels": ({}, nullcontext()),
-    "And int8": ({"dtype": "int8"}, nullcontext()),
-}
+} | ({"And int8": ({"dtype": "int8"}, nullcontext())} if is_exact() else {})
 
 
 def main(twin: Path, request: Path) -> None:

@@ -1,6 +1,6 @@
-"""The int8 product on trained weights, whose outliers random ones lack: every projection of SmolLM2, swapped for it.
+"""The integer products on trained weights, whose outliers random ones lack: SmolLM2 with every projection swapped.
 
-    python benchmarks/int8_trained.py TEXT... [--model HuggingFaceTB/SmolLM2-135M-Instruct]
+    python benchmarks/trained_weights.py TEXT... [--precisions bfloat16 int16 int8] [--model HUB_ID]
 
 Compares next-token distributions with float32's at every position of each file's first 1,024 tokens.
 """
@@ -12,14 +12,16 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from onelook.ops.cpu.int8 import Int8Matrix
+from onelook.ops.cpu.int16 import Int16Matrix
 
 TOKENS = 1024
+PRECISIONS = ("bfloat16", "int16", "int8")
 
 
 class Swapped(torch.nn.Module):
-    def __init__(self, linear: torch.nn.Linear) -> None:
+    def __init__(self, linear: torch.nn.Linear, precision: str) -> None:
         super().__init__()
-        self.matrix = Int8Matrix([linear.weight])
+        self.matrix = Int8Matrix([linear.weight]) if precision == "int8" else Int16Matrix([linear.weight], None)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.matrix(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
@@ -27,11 +29,11 @@ class Swapped(torch.nn.Module):
 
 def predict(name: str, texts: list[torch.Tensor], precision: str) -> torch.Tensor:
     model = AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32 if precision == "float32" else torch.bfloat16
+        name, dtype=torch.float32 if precision in ("float32", "int16") else torch.bfloat16
     )
     for path, module in list(model.model.named_modules()):
-        if precision == "int8" and isinstance(module, torch.nn.Linear):
-            model.model.set_submodule(path, Swapped(module))
+        if precision.startswith("int") and isinstance(module, torch.nn.Linear):
+            model.model.set_submodule(path, Swapped(module, precision))
     hidden = torch.cat([model.model(ids).last_hidden_state[0, :-1] for ids in texts])
     return (hidden.float() @ model.lm_head.weight.float().T).log_softmax(-1)
 
@@ -40,6 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("texts", type=Path, nargs="+")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -50,7 +53,7 @@ def main() -> None:
     clear = first - second >= 0.05
     print(f"{len(exact)} positions, {clear.sum()} with a margin of 0.05 or more\n")
     print("| Precision | Same next token | Where the margin is clear | Mean KL | Perplexity |\n|---|---|---|---|---|")
-    for precision in ("float32", "bfloat16", "int8"):
+    for precision in ("float32", *args.precisions):
         ours = exact if precision == "float32" else predict(args.model, texts, precision)
         same = (ours.argmax(1) == exact.argmax(1)).float()
         divergence = (exact.exp() * (exact - ours)).sum(1).mean()
