@@ -1,6 +1,7 @@
 """The `onelook` command."""
 
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -45,6 +46,7 @@ def _root(
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", ".*decompression bomb")  # Pillow's, about an image that is then refused
     try:
         app()
     except (onelook.OnelookError, OSError) as error:

@@ -12,7 +12,7 @@ from onelook.cli.terminal import say
 from onelook.protocol.errors import RequestError, SetupError
 from onelook.protocol.limits import MAX_BODY_BYTES
 from onelook.server.settings import DEFAULT_MAX_WAITING, Settings
-from onelook.server.startup import start_log
+from onelook.server.startup import settle, start_log
 
 if TYPE_CHECKING:
     from onelook.engine.engine import Engine
@@ -74,6 +74,7 @@ def serve(
             engine = options.load(cache_size=cache_size, max_waiting=max_waiting, slice_tokens=slice_tokens)
             _say_speed(engine)
             app = create_app(engine, settings)
+            settle()
         with engine:
             # uvicorn finishes the accepted work, then passes the signal on to this handler.
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

@@ -15,7 +15,7 @@ from onelook.protocol.limits import MAX_BODY_BYTES
 from onelook.server.app import create_app
 from onelook.server.ray_cluster import keep_replica_on_loopback
 from onelook.server.settings import DEFAULT_MAX_WAITING, Settings
-from onelook.server.startup import start_log
+from onelook.server.startup import settle, start_log
 
 _ROUTER: dict[str, Any] = {
     "request_router_class": "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter",
@@ -43,6 +43,7 @@ class Replica:
         start_log()
         keep_replica_on_loopback()
         self._engine, self._settings = onelook.load(**model, max_waiting=settings.max_waiting), settings
+        settle()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._engine, self._settings)

@@ -1,5 +1,6 @@
 """What a lone server and a replica both set up."""
 
+import gc
 import logging
 
 
@@ -11,3 +12,9 @@ def start_log() -> None:
         logger.addHandler(handler)
         logger.setLevel(level)
         logger.propagate = False
+
+
+def settle() -> None:
+    """Call it once the model has loaded. A full collection of PyTorch's objects would stall every request."""
+    gc.collect()
+    gc.freeze()
