@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -20,6 +21,10 @@ FEW_TOKENS = 12
 # needs a few dozen. Both read their variable at the first product.
 for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_variable, "64")
+# Results over 32 MiB come fresh from Linux each time, and small pages' faults take up to a fifth of a product. PyTorch
+# reads this at its first allocation.
+if Path("/sys/kernel/mm/transparent_hugepage").exists():
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def can_pack() -> bool:
