@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from onelook.cli.options import ModelOptions, with_model_options
+from onelook.cli.options import ModelOptions, import_engine, with_model_options
 from onelook.cli.terminal import say
 from onelook.protocol.errors import RequestError, SetupError
 
@@ -52,6 +52,7 @@ def decide(
     else:
         requests = read_requests(files or [])
     if url is None:
+        import_engine()
         _check_images(requests)
     with _answerer(options, url, api_key) as answer:
         for name, request in requests:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import gc
+import importlib
 import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
@@ -45,9 +47,21 @@ class ModelOptions:
 
     def load(self, **more: Any) -> "Engine":
         """Load the model, and say on stderr which weights, device and precision answer."""
+        import_engine()
         engine = onelook.load(**self.arguments() | more)
         say(str(engine.info))
         return engine
+
+
+@functools.cache
+def import_engine() -> None:
+    """PyTorch's and Numba's objects live for good. Looking for garbage among them slows both start and exit."""
+    gc.disable()
+    try:
+        importlib.import_module("onelook.engine.loading")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def with_model_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -65,7 +65,7 @@ def _cpu_ops(dtype: str, reference: bool) -> Ops:
         return ReferenceOps(torch.device("cpu"), activations)
     in_int16 = wide == "int16" or (wide == "auto" and activations == torch.float32 and hardware.gains_from_int16())
     ops = CpuOps(activations, in_int8=dtype == "int8", in_int16=in_int16)
-    if ops.in_int8 and not int8.is_exact():
+    if dtype == "int8" and not int8.is_exact():
         raise SetupError("int8 would be wrong here: it needs oneDNN and an x86 CPU with VNNI. Leave out --dtype")
     return ops
 
