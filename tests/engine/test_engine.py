@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import onelook
+from onelook.engine import loading
 from onelook.model import decoder, vision
 from onelook.protocol.wire import parse_request
 from support.requests import ask, choice, image_body, largest_error, text_body
@@ -102,6 +103,14 @@ def test_the_least_recently_used_screenshot_is_evicted(load):
     engine.clear_cache()
     assert engine.stats().cache_bytes == 0
     assert held(engine)[0] == 1
+
+
+@pytest.mark.parametrize(("options", "tokens"), [({}, 2048), ({"max_waiting": 64}, 512)])
+def test_a_queue_on_a_cpu_shortens_the_slices(load, monkeypatch, options, tokens):
+    real, bounds = loading.Bounds, []
+    monkeypatch.setattr(loading, "Bounds", lambda *given: bounds.append(given[0]) or real(*given))
+    load(**options)
+    assert bounds == [tokens]
 
 
 @pytest.mark.parametrize(("part", "calls"), [(vision.Block, 1), (decoder.Layer, 2), (decoder.Layer, 9)])

@@ -42,7 +42,7 @@ class Replica:
     def __init__(self, model: dict[str, Any], settings: Settings) -> None:
         start_log()
         keep_replica_on_loopback()
-        self._engine, self._settings = onelook.load(**model, max_waiting=settings.max_waiting), settings
+        self._engine, self._settings = onelook.load(**model), settings
         settle()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -54,20 +54,22 @@ class Replica:
 
 def application(model: dict[str, Any], settings: Settings, share: Share) -> serve.Application:
     """`model` holds arguments of `onelook.load`."""
+    ongoing = share.max_ongoing or (_GPU_ONGOING if share.gpus else _CPU_ONGOING)
+    queue = {"max_waiting": max(ongoing, settings.max_waiting)}  # the engine must take all that Ray lets in
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="Replica",
         num_replicas=share.replicas,
         ray_actor_options={"num_cpus": share.threads, "num_gpus": share.gpus},
         request_router_config=RequestRouterConfig(**_ROUTER),
-        max_ongoing_requests=share.max_ongoing or (_GPU_ONGOING if share.gpus else _CPU_ONGOING),
+        max_ongoing_requests=ongoing,
         max_queued_requests=settings.max_waiting,
         backpressure_config=BackpressureConfig(status_code=429, retry_after_s=1),
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         max_constructor_retry_count=2,
         logging_config={"enable_access_log": False},  # the app writes its own, without the client's text
     )
-    bound: serve.Application = deployment.bind(_within(share, model), settings)
+    bound: serve.Application = deployment.bind(_within(share, model) | queue, settings)
     return bound
 
 
