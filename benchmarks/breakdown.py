@@ -17,7 +17,7 @@ import torch
 import onelook
 from onelook.measure import bench, machine
 from onelook.model.weights import Linear
-from onelook.ops.cpu import backend, int8, int16, products
+from onelook.ops.cpu import backend, int8_avx2, int8_vnni, int16, products
 from onelook.protocol.wire import parse_request
 
 seconds: Counter[str] = Counter()
@@ -52,9 +52,11 @@ def watch_all() -> None:
     watch(products.PackedMatrix, "__call__", "products", product)
     watch(products.MappedMatrix, "__call__", "products", product)
     watch(int16, "_round_tokens", "quantizing")
-    watch(int8.Int8Matrix, "__call__", "int8 products", product)
-    watch(int8, "_quantize", "quantizing")
-    watch(int8, "_scale_rows", "quantizing")
+    watch(int8_vnni.VnniMatrix, "__call__", "int8 products", product)
+    watch(int8_vnni, "_quantize", "quantizing")
+    watch(int8_vnni, "_scale_rows", "quantizing")
+    watch(int8_avx2.Avx2Matrix, "__call__", "int8 products", product)
+    watch(int8_avx2, "_round_tokens", "quantizing")
     watch(Linear, "__call__", "adapter")
     watch(backend.CpuOps, "attend", "attention", causal)
     watch(backend.CpuOps, "attend_all", "attention", lambda out, *_: 4 * out.numel() * len(out))

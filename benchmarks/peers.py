@@ -13,7 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from onelook.ops.cpu.int8 import is_exact
+from onelook.ops.cpu.int8 import fastest_int8
 
 Seconds = dict[str, float]
 COLOURS = {
@@ -76,7 +76,7 @@ def main() -> None:
     args = parser.parse_args()
     before = time_onelook(args.twin, args.requests, "auto")
     llama = time_peer(args.llama, args.twin, args.requests, "--runs", 1)
-    int8 = time_onelook(args.twin, args.requests, "int8") if is_exact() else {}
+    int8 = time_onelook(args.twin, args.requests, "int8") if fastest_int8() else {}
     q8 = time_peer(args.llama, args.twin, args.requests, "--runs", 1, "--type", "q8_0")
     after = time_onelook(args.twin, args.requests, "auto")
     slow = [path for path in args.requests if path.stem in args.oracle_on]

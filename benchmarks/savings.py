@@ -12,7 +12,7 @@ import torch
 
 import onelook
 from onelook.measure.bench import warm_up
-from onelook.ops.cpu.int8 import is_exact
+from onelook.ops.cpu.int8 import fastest_int8
 from onelook.ops.reference import ReferenceOps
 from onelook.protocol.wire import parse_request
 
@@ -21,7 +21,7 @@ STEPS = {
     "Plain path": ({"reference": True}, nullcontext()),
     "Image reuse, label rows and the prefix tree": ({}, PLAIN_OPS),
     "And the kernels": ({}, nullcontext()),
-} | ({"And int8": ({"dtype": "int8"}, nullcontext())} if is_exact() else {})
+} | ({"And int8": ({"dtype": "int8"}, nullcontext())} if fastest_int8() else {})
 
 
 def main(twin: Path, request: Path) -> None:

@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from onelook.ops.cpu.int8 import Int8Matrix
+from onelook.ops.cpu.hardware import has_fast_bfloat16
+from onelook.ops.cpu.int8 import fastest_int8
 from onelook.ops.cpu.int16 import Int16Matrix
 
 TOKENS = 1024
@@ -21,16 +22,15 @@ PRECISIONS = ("bfloat16", "int16", "int8")
 class Swapped(torch.nn.Module):
     def __init__(self, linear: torch.nn.Linear, precision: str) -> None:
         super().__init__()
-        self.matrix = Int8Matrix([linear.weight]) if precision == "int8" else Int16Matrix([linear.weight], None)
+        self.matrix = fastest_int8()([linear.weight]) if precision == "int8" else Int16Matrix([linear.weight], None)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.matrix(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
 
 
 def predict(name: str, texts: list[torch.Tensor], precision: str) -> torch.Tensor:
-    model = AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32 if precision in ("float32", "int16") else torch.bfloat16
-    )
+    in_bfloat16 = precision == "bfloat16" or (precision == "int8" and has_fast_bfloat16())  # as the engine would be
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if in_bfloat16 else torch.float32)
     for path, module in list(model.model.named_modules()):
         if precision.startswith("int") and isinstance(module, torch.nn.Linear):
             model.model.set_submodule(path, Swapped(module, precision))

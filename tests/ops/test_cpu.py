@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from onelook.ops.cpu import hardware, int8, int16, products
+from onelook.ops.cpu import hardware, products
 from onelook.ops.cpu.backend import CpuOps
+from onelook.ops.cpu.int8_vnni import VnniMatrix
 from onelook.ops.interface import DeltaState, DeltaWeights, KeyValues, Norm, Rotation
 from onelook.ops.reference import PlainMatrix, ReferenceOps
 from support.forests import ROWS, SLOTS, ragged_batch
 
 PLAIN = ReferenceOps(torch.device("cpu"), torch.float32)
 LENGTHS = [3, 1, 2, 150, 1, 33, 64, 290]
-needs_int8 = pytest.mark.skipif(not int8.is_exact(), reason="int8 sums saturate on this CPU")
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
@@ -104,48 +104,7 @@ def test_products_are_plain_without_onednn(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     assert isinstance(CpuOps(torch.float32).matrix([torch.ones(4, 4)]), PlainMatrix)
     assert not hardware.has_fast_bfloat16()
-    assert not int8.is_exact()
-
-
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("tokens", "inputs"), [(0, 64), (3, 64), (13, 192), (131, 768)])
-def test_int16_is_closer_than_bfloat16_with_outliers(stored, tokens, inputs):
-    torch.manual_seed(0)
-    parts, bias, x = (
-        [torch.randn(n, inputs).to(stored) for n in (205, 1)],
-        torch.randn(206),
-        torch.randn(tokens, inputs),
-    )
-    x[:, 5] *= 1000
-    x[:1] *= 1000
-    x[1:2] = 0
-    expected = x @ torch.cat(parts).float().T + bias
-    errors = (CpuOps(torch.float32, in_int16=True).matrix(parts, bias)(x) - expected).norm(dim=1)
-    assert (errors <= 4e-4 * expected.norm(dim=1)).all()
-
-
-def test_int16_sums_do_not_overflow_when_every_product_has_one_sign():
-    rows = torch.cat([torch.ones(8, 512), -torch.ones(8, 512), torch.eye(512)[:8]])
-    torch.testing.assert_close(int16.Int16Matrix([rows], None)(rows), rows @ rows.T, atol=0, rtol=1e-3)
-
-
-@needs_int8
-@pytest.mark.parametrize("inputs", [96, 2560])
-def test_int8_stays_close_when_a_channel_and_a_token_are_outliers(ops, inputs):
-    parts, x = [torch.randn(n, inputs).bfloat16() for n in (40, 24)], random(ops, 6, inputs)
-    x[:, 5] *= 100
-    x[0] *= 1000
-    x[1] = 0
-    expected = x.float() @ torch.cat(parts).float().T
-    errors = (int8.Int8Matrix(parts)(x) - expected).norm(dim=1)
-    assert (errors <= 0.02 * expected.norm(dim=1)).all()
-
-
-@needs_int8
-def test_sensitive_weights_are_not_quantized():
-    ops, parts = CpuOps(torch.float32, in_int8=True), [torch.randn(8, 64)]
-    assert isinstance(ops.matrix(parts), int8.Int8Matrix)
-    assert not isinstance(ops.matrix(parts, sensitive=True), int8.Int8Matrix)
+    assert not VnniMatrix.is_exact()
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ import re
 import torch
 
 from onelook.ops.check import Sizes, disagreement, faults, summary
-from onelook.ops.cpu import hardware, int8
+from onelook.ops.cpu import hardware
 from onelook.ops.cpu.backend import CpuOps
+from onelook.ops.cpu.int8 import fastest_int8
 from onelook.ops.cuda.tiles import tuning_for
 from onelook.ops.interface import Ops
 from onelook.ops.reference import ReferenceOps
@@ -64,10 +65,12 @@ def _cpu_ops(dtype: str, reference: bool) -> Ops:
             raise SetupError(f"the reference path has no {dtype}")
         return ReferenceOps(torch.device("cpu"), activations)
     in_int16 = wide == "int16" or (wide == "auto" and activations == torch.float32 and hardware.gains_from_int16())
-    ops = CpuOps(activations, in_int8=dtype == "int8", in_int16=in_int16)
-    if dtype == "int8" and not int8.is_exact():
-        raise SetupError("int8 would be wrong here: it needs oneDNN and an x86 CPU with VNNI. Leave out --dtype")
-    return ops
+    int8 = fastest_int8() if dtype == "int8" else None
+    if dtype == "int8" and not int8:
+        raise SetupError(
+            "int8 would be wrong here: it needs an x86 CPU with VNNI or with AVX2 alone. Leave out --dtype"
+        )
+    return CpuOps(activations, int8=int8, in_int16=in_int16)
 
 
 def _roomy_gpus(parameters: int, dtype: str) -> list[str]:

@@ -2,48 +2,48 @@
 
 Queries lie across a vector's lanes, so the softmax needs no sum across lanes, and the heads that share a key share
 its loads. A thread takes a block of queries past the keys a block at a time; only one tile of scores ever exists.
+
+In int16, each query and key is scaled to one length, as is each channel of a block of values, and weights count from
+their block's largest. By Cauchy-Schwarz no sum can overflow.
 """
+
+import math
 
 import torch
 from numba import float32, prange
 from torch import Tensor
 
 from onelook.ops.batch import Batch
+from onelook.ops.cpu.elementwise import inverse_norm
+from onelook.ops.cpu.hardware import LANES
+from onelook.ops.cpu.int16 import NORM
 from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine, workspace
-from onelook.ops.cpu.simd import (
-    LANES,
-    add_products,
-    ahead,
-    exp,
-    get,
-    larger,
-    load,
-    put,
-    rounded,
-    row,
-    smaller,
-    splat,
-    values_per_word,
-    word,
-)
+from onelook.ops.cpu.simd import ahead, exp2, get, larger, load, put, rough_exp2, row, smaller, splat
+from onelook.ops.cpu.transpose import transpose
+from onelook.ops.cpu.words import add_products, in_integers, integer_sums, values_per_word, word
 
 QUERIES = 256
 ROWS = 8 if LANES == 32 else 6
 """Accumulators in `_multiply`."""
 KEYS = 16 * ROWS
 _HUGE = 1e30
+_WEIGHT_BITS = 14
+_VALUE_NORM = 2e9 / 2**_WEIGHT_BITS / math.sqrt(KEYS)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, *, causal: bool) -> Tensor:
+def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, *, causal: bool, in_int16: bool) -> Tensor:
     out = torch.empty(queries.shape, dtype=queries.dtype)
     size = -(-queries.shape[2] // ROWS) * ROWS
-    scratch = workspace(QUERIES * (2 * size + 3) + KEYS * (2 * size + LANES))
-    _attend(queries, keys, values, batch.starts, batch.contexts, batch.context_starts, causal, scratch.zero_(), out)
+    scratch = workspace(QUERIES * (2 * size + 4) + KEYS * (2 * size + LANES + 1) + 2 * size)
+    precision = torch.empty(0, dtype=torch.int32 if in_int16 else queries.dtype)
+    runs = batch.starts, batch.contexts, batch.context_starts
+    _attend(precision, queries, keys, values, *runs, causal, scratch.zero_(), out)
     return out
 
 
 @kernel
 def _attend(
+    precision: Array,
     queries: Array,
     keys: Array,
     values: Array,
@@ -63,13 +63,14 @@ def _attend(
             for head in range(keys.shape[1]):
                 for first in range(0, (starts[run + 1] - starts[run]) * group, QUERIES):
                     if task % len(scratch) == thread:
-                        memory = row(scratch, (thread,))
-                        _block(queries[tokens], keys, values, context, head, first, causal, memory, out[tokens])
+                        like, memory = row(precision, ()), row(scratch, (thread,))
+                        _block(like, queries[tokens], keys, values, context, head, first, causal, memory, out[tokens])
                     task += 1
 
 
 @routine
 def _block(
+    like: Pointer,
     queries: Array,
     keys: Array,
     values: Array,
@@ -85,45 +86,55 @@ def _block(
     group, padded = heads // keys.shape[1], -(-size // ROWS) * ROWS
     count = min(QUERIES, tokens * group - first)
     lanes = -(-count // LANES) * LANES
-    like = row(queries, (0, 0))
     per = values_per_word(like)
-    words = size // per
+    words, scale = size // per, math.log2(math.e) / math.sqrt(size)
 
     query_words = memory  # [tile, word, lane]
     totals = ahead(query_words, QUERIES * padded)  # [tile, channel, lane]
     peaks = ahead(totals, QUERIES * padded)
     sums = ahead(peaks, QUERIES)
     visible = ahead(sums, QUERIES)  # how many keys each query sees
-    key_words = ahead(visible, QUERIES)  # [key, word]
+    query_scales = ahead(visible, QUERIES)
+    key_words = ahead(query_scales, QUERIES)  # [word, key]
     value_words = ahead(key_words, KEYS * padded)  # [word of keys, channel]
     scores = ahead(value_words, KEYS * padded)  # [key, lane]
+    key_scales = ahead(scores, KEYS * LANES)
+    value_scales = ahead(key_scales, KEYS)  # each channel's, then their inverses
 
     for lane in range(lanes):
         token, member = divmod(first + min(lane, count - 1), group)  # spare lanes repeat the last query
         query, place = row(queries, (token, head * group + member)), lane // LANES * LANES * padded + lane % LANES
-        for i in range(words):
-            put(query_words, place + i * LANES, word(like, get(query, i * per), get(query, i * per + per - 1)))
+        put(query_scales, lane, _row_words(like, query, size, ahead(query_words, place), LANES) * scale)
         put(visible, lane, len(context) - (tokens - 1 - token if causal else 0))
         put(peaks, lane, -_HUGE)
         put(sums, lane, 0)
     for i in range(lanes * padded):
         put(totals, i, 0)
 
-    scale, end = splat(size**-0.5), int(get(visible, lanes - 1))
+    end = int(get(visible, lanes - 1))
     for start in range(0, end, KEYS):
         taken = -(-min(KEYS, end - start) // ROWS) * ROWS
-        _gather(keys, values, context, head, start, taken, padded, key_words, value_words)
+        for j in range(taken):  # past the context's end its last row repeats, to be masked later
+            key_row = row(keys, (context[min(start + j, len(context) - 1)], head))
+            put(key_scales, j, _row_words(like, key_row, size, ahead(value_words, j * words), 1))
+        transpose(value_words, words, taken, words, key_words, KEYS)
+        _value_words(like, values, context[start:], head, taken, padded, value_words, value_scales)
         for lane in range(0, lanes, LANES):
             if get(visible, lane + LANES - 1) <= start:
                 continue
             tile, total = ahead(query_words, lane * padded), ahead(totals, lane * padded)
             for key in range(0, taken, ROWS):
-                _multiply(like, ahead(key_words, key * words), words, 1, tile, words, None, ahead(scores, key * LANES))
+                products = _multiply(like, ahead(key_words, key), KEYS, tile, words)
+                for i in range(ROWS):
+                    put(scores, (key + i) * LANES, _unscaled(like, products[i], key_scales, key + i))
             if get(visible, lane) < start + taken:
                 _mask(scores, taken, load(visible, lane) - splat(start))
-            fade = _softmax(like, scores, taken, scale, ahead(peaks, lane), ahead(sums, lane))
-            for i in range(0, padded, ROWS):
-                _multiply(like, ahead(value_words, i), 1, padded, scores, taken // per, fade, ahead(total, i * LANES))
+            fade, gain = _softmax(like, scores, taken, load(query_scales, lane), ahead(peaks, lane), ahead(sums, lane))
+            for channel in range(0, padded, ROWS):
+                products = _multiply(like, ahead(value_words, channel), padded, scores, taken // per)
+                for i in range(ROWS):
+                    own = ahead(total, (channel + i) * LANES)
+                    put(own, 0, load(own, 0) * fade + _unscaled(like, products[i], value_scales, channel + i) * gain)
 
     for lane in range(count):
         token, member = divmod(first + lane, group)
@@ -133,31 +144,45 @@ def _block(
             put(result, i, get(totals, place + i * LANES) * share)
 
 
-@routine
-def _gather(
-    keys: Array,
-    values: Array,
-    context: Array,
-    head: int,
-    start: int,
-    count: int,
-    padded: int,
-    key_words: Pointer,
-    value_words: Pointer,
-) -> None:
-    """Copy a block of the context into words. Past its end the last row repeats, to be masked later."""
-    like, size, last = row(keys, (0, 0)), keys.shape[2], len(context) - 1
+@inlined
+def _row_words(like: Pointer, x: Pointer, size: int, out: Pointer, stride: int) -> float:
+    """A query or a key as words. Returns their scale."""
     per = values_per_word(like)
-    for j in range(count):
-        key, target = row(keys, (context[min(start + j, last)], head)), ahead(key_words, j * (size // per))
-        for i in range(size // per):
-            put(target, i, word(like, get(key, i * per), get(key, i * per + per - 1)))
-    for j in range(count // per):
-        low = row(values, (context[min(start + j * per, last)], head))
-        high = row(values, (context[min(start + j * per + per - 1, last)], head))
-        target = ahead(value_words, j * padded)
+    steps = float32(NORM) * inverse_norm(x, size, 1, 1e-20) if in_integers(like) else float32(1)
+    words = size // per
+    for i in range(words):
+        put(out, i * stride, word(like, get(x, i) * steps, get(x, size - words + i) * steps))
+    scale: float = float32(1) / steps
+    return scale
+
+
+@routine
+def _value_words(
+    like: Pointer, values: Array, context: Array, head: int, count: int, padded: int, out: Pointer, scales: Pointer
+) -> None:
+    size, last, per = values.shape[2], len(context) - 1, values_per_word(like)
+    inverses = ahead(scales, padded)
+    if in_integers(like):
         for i in range(size):
-            put(target, i, word(like, get(low, i), get(high, i)))
+            put(scales, i, 1e-20)
+        for j in range(count):
+            x = row(values, (context[min(j, last)], head))
+            for i in range(size):
+                put(scales, i, get(scales, i) + get(x, i) * get(x, i))
+        for i in range(size):
+            put(scales, i, math.sqrt(get(scales, i)) / float32(_VALUE_NORM))
+            put(inverses, i, float32(1) / get(scales, i))
+    for j in range(count // per):
+        low = row(values, (context[min(j * per, last)], head))
+        high = row(values, (context[min(j * per + per - 1, last)], head))
+        for i in range(size):
+            steps = get(inverses, i) if in_integers(like) else float32(1)
+            put(out, j * padded + i, word(like, get(low, i) * steps, get(high, i) * steps))
+
+
+@inlined
+def _unscaled(like: Pointer, sums: Vector, scales: Pointer, index: int) -> Vector:
+    return integer_sums(sums) * splat(get(scales, index)) if in_integers(like) else sums
 
 
 @inlined
@@ -168,54 +193,40 @@ def _mask(scores: Pointer, count: int, visible: Vector) -> None:
 
 
 @inlined
-def _softmax(like: Pointer, scores: Pointer, count: int, scale: Vector, peaks: Pointer, sums: Pointer) -> Vector:
-    """Turn scores into words of weights under the running peak. Returns how much the earlier keys fade."""
-    per, peak = values_per_word(like), load(peaks, 0)
-    for key in range(count):
-        peak = larger(peak, load(scores, key * LANES))
-    fade = exp((load(peaks, 0) - peak) * scale)
-    total = load(sums, 0) * fade
+def _softmax(
+    like: Pointer, scores: Pointer, count: int, scale: Vector, peaks: Pointer, sums: Pointer
+) -> tuple[Vector, Vector]:
+    """Turn scores into words of weights. Returns what the earlier keys, and these, count for under the running peak."""
+    per, own_peak, total = values_per_word(like), splat(-_HUGE), splat(0)
+    for key in range(0, count, 2):
+        own_peak = larger(own_peak, larger(load(scores, key * LANES), load(scores, (key + 1) * LANES)))
+    ones = word(like, splat(1), splat(1))
     for j in range(count // per):
-        low = high = rounded(like, exp((load(scores, j * per * LANES) - peak) * scale))
-        total = total + low
-        if per == 2:
-            high = rounded(like, exp((load(scores, (j * per + 1) * LANES) - peak) * scale))
-            total = total + high
-        put(scores, j * LANES, word(like, low, high))
+        low = (load(scores, j * per * LANES) - own_peak) * scale + splat(_WEIGHT_BITS)
+        high = (load(scores, (j * per + per - 1) * LANES) - own_peak) * scale + splat(_WEIGHT_BITS)
+        weights = word(like, rough_exp2(low), rough_exp2(high)) if per == 2 else exp2(low)
+        total = add_products(like, total, weights, ones)
+        put(scores, j * LANES, weights)
+    peak = larger(load(peaks, 0), own_peak)
+    fade, gain = exp2((load(peaks, 0) - peak) * scale), exp2((own_peak - peak) * scale)
     put(peaks, 0, peak)
-    put(sums, 0, total)
-    return fade
+    put(sums, 0, load(sums, 0) * fade + (integer_sums(total) if in_integers(like) else total) * gain)
+    return fade, gain
 
 
 @inlined
-def _multiply(
-    like: Pointer, a: Pointer, a_row: int, a_step: int, b: Pointer, steps: int, fade: Vector | None, out: Pointer
-) -> None:
-    """`out[r] = out[r] * fade + Σ a[r * a_row + j * a_step] * b[j]` for `ROWS` vectors, all held in registers."""
+def _multiply(like: Pointer, a: Pointer, a_step: int, b: Pointer, steps: int) -> tuple[Vector, ...]:
+    """`Σ a[r + j * a_step] * b[j]` for `ROWS` vectors, all held in registers."""
     t0 = t1 = t2 = t3 = t4 = t5 = t6 = t7 = splat(0)
-    if fade is not None:
-        t0, t1 = load(out, 0 * LANES) * fade, load(out, 1 * LANES) * fade
-        t2, t3 = load(out, 2 * LANES) * fade, load(out, 3 * LANES) * fade
-        t4, t5 = load(out, 4 * LANES) * fade, load(out, 5 * LANES) * fade
-        if ROWS == 8:
-            t6, t7 = load(out, 6 * LANES) * fade, load(out, 7 * LANES) * fade
     for j in range(steps):
         column, lanes = ahead(a, j * a_step), load(b, j * LANES)
-        t0 = add_products(like, t0, splat(get(column, 0 * a_row)), lanes)
-        t1 = add_products(like, t1, splat(get(column, 1 * a_row)), lanes)
-        t2 = add_products(like, t2, splat(get(column, 2 * a_row)), lanes)
-        t3 = add_products(like, t3, splat(get(column, 3 * a_row)), lanes)
-        t4 = add_products(like, t4, splat(get(column, 4 * a_row)), lanes)
-        t5 = add_products(like, t5, splat(get(column, 5 * a_row)), lanes)
+        t0 = add_products(like, t0, splat(get(column, 0)), lanes)
+        t1 = add_products(like, t1, splat(get(column, 1)), lanes)
+        t2 = add_products(like, t2, splat(get(column, 2)), lanes)
+        t3 = add_products(like, t3, splat(get(column, 3)), lanes)
+        t4 = add_products(like, t4, splat(get(column, 4)), lanes)
+        t5 = add_products(like, t5, splat(get(column, 5)), lanes)
         if ROWS == 8:
-            t6 = add_products(like, t6, splat(get(column, 6 * a_row)), lanes)
-            t7 = add_products(like, t7, splat(get(column, 7 * a_row)), lanes)
-    put(out, 0 * LANES, t0)
-    put(out, 1 * LANES, t1)
-    put(out, 2 * LANES, t2)
-    put(out, 3 * LANES, t3)
-    put(out, 4 * LANES, t4)
-    put(out, 5 * LANES, t5)
-    if ROWS == 8:
-        put(out, 6 * LANES, t6)
-        put(out, 7 * LANES, t7)
+            t6 = add_products(like, t6, splat(get(column, 6)), lanes)
+            t7 = add_products(like, t7, splat(get(column, 7)), lanes)
+    return t0, t1, t2, t3, t4, t5, t6, t7

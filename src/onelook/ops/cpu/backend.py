@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from onelook.ops.batch import NO_SLOT, Batch, Run
-from onelook.ops.cpu import attention, delta, elementwise, hardware, int8, int16, products
+from onelook.ops.cpu import attention, delta, elementwise, hardware, int16, products
 from onelook.ops.cpu.dots import dots
+from onelook.ops.cpu.int8 import Int8Kind
 from onelook.ops.interface import DeltaState, DeltaWeights, KeyValues, Matrix, Norm, Rotation
 from onelook.ops.reference import ReferenceOps
 
@@ -17,19 +18,19 @@ from onelook.ops.reference import ReferenceOps
 class CpuOps(ReferenceOps):
     """See `Ops` for what each method computes. Create it on the thread that will use it."""
 
-    def __init__(self, dtype: torch.dtype, *, in_int8: bool = False, in_int16: bool = False) -> None:
+    def __init__(self, dtype: torch.dtype, *, int8: Int8Kind | None = None, in_int16: bool = False) -> None:
         """Int16 products take float32 activations. With both, they serve where int8 must not."""
         super().__init__(torch.device("cpu"), dtype)
-        self.in_int8, self.in_int16 = in_int8, in_int16
-        self.precision = "int8" if in_int8 else "int16" if in_int16 else self.precision
+        self.int8, self.in_int16 = int8, in_int16
+        self.precision = "int8" if int8 else "int16" if in_int16 else self.precision
         self.matrix_units = dtype == torch.bfloat16 and hardware.has("amx-bf16")
         threads = torch.get_num_threads()
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         torch.set_num_threads(threads)  # starting Numba's pool resets the OpenMP count that the two share
 
     def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, *, sensitive: bool = False) -> Matrix:
-        if self.in_int8 and not sensitive and bias is None and int8.can_quantize(parts[0].shape[1]):
-            return int8.Int8Matrix(parts)
+        if self.int8 and not sensitive and bias is None and parts[0].shape[1] % self.int8.INPUT_MULTIPLE == 0:
+            return self.int8(parts)
         if self.in_int16 and all(map(int16.can_multiply, parts)):
             return int16.Int16Matrix(parts, bias)
         if not products.can_pack() or (self.dtype == torch.bfloat16 and not hardware.has_fast_bfloat16()):
@@ -74,12 +75,12 @@ class CpuOps(ReferenceOps):
         if self.matrix_units:  # PyTorch's attention uses them, and ours cannot
             return super().attend_all(queries, keys, values)
         patches = Run(len(keys), NO_SLOT, NO_SLOT, np.arange(len(keys)), output=False)
-        return attention.attend(queries, keys, values, Batch((patches,)), causal=False)
+        return attention.attend(queries, keys, values, Batch((patches,)), causal=False, in_int16=self.in_int16)
 
     def attend(self, queries: Tensor, cache: KeyValues, batch: Batch) -> Tensor:
         if not batch.runs or (self.matrix_units and len(queries) > len(batch.runs)):
             return super().attend(queries, cache, batch)
-        return attention.attend(queries, *cache, batch, causal=True)
+        return attention.attend(queries, *cache, batch, causal=True, in_int16=self.in_int16)
 
     def delta_net(self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch) -> Tensor:
         return delta.delta_net(qkvz, ba, weights, state, batch)

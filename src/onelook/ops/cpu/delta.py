@@ -13,8 +13,9 @@ from torch import Tensor
 
 from onelook.ops.batch import NO_SLOT, Batch
 from onelook.ops.cpu.elementwise import inverse_norm, sigmoid
+from onelook.ops.cpu.hardware import LANES
 from onelook.ops.cpu.launch import Array, Pointer, inlined, kernel, routine, workspace
-from onelook.ops.cpu.simd import LANES, ahead, get, load, put, row, splat
+from onelook.ops.cpu.simd import ahead, get, load, put, row, splat
 from onelook.ops.interface import DeltaState, DeltaWeights
 from onelook.ops.reference import L2_EPS
 

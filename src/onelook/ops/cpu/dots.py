@@ -4,8 +4,9 @@ from typing import TypeAlias
 
 from numba import prange
 
+from onelook.ops.cpu.hardware import LANES
 from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine
-from onelook.ops.cpu.simd import LANES, get, half_zeros, lane_sum, load_half, prefetch, row
+from onelook.ops.cpu.simd import get, half_zeros, lane_sum, load_half, prefetch, row
 
 ROWS = 3
 _STEP = LANES // 2

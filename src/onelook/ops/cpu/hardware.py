@@ -15,6 +15,10 @@ def has(feature: str) -> bool:
     return f"+{feature}" in _FEATURES
 
 
+LANES = 32 if has("avx512f") else 16
+"""Floats in a vector: two of x86's registers. Eight vectors and their operands fit with AVX-512, and six elsewhere."""
+
+
 def has_onednn(*operators: str) -> bool:
     """Whether oneDNN is there, with these private operators (`namespace.name`)."""
     names = (operator.split(".") for operator in operators)

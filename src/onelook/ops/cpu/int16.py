@@ -5,28 +5,19 @@ rounded. So no value passes 16 bits and, by Cauchy-Schwarz, no block's sum passe
 The weights stay mapped: a thread rounds `OUTPUTS` rows at a time, and takes every token past them.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
 from numba import float32, prange
 from torch import Tensor
 
-from onelook.ops.cpu.elementwise import inverse_norm
+from onelook.ops.cpu.hardware import LANES
 from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine, workspace
 from onelook.ops.cpu.products import MappedMatrix
-from onelook.ops.cpu.simd import (
-    LANES,
-    add_integer_products,
-    ahead,
-    get,
-    integer_sums,
-    integer_words,
-    load,
-    prefetch,
-    put,
-    row,
-    splat,
-)
+from onelook.ops.cpu.simd import ahead, get, lane_sum, load, prefetch, put, row, splat
+from onelook.ops.cpu.transpose import transpose
+from onelook.ops.cpu.words import add_integer_products, integer_sums, integer_words
 
 NORM = 32000
 BLOCK = 256
@@ -48,7 +39,7 @@ class Int16Matrix(MappedMatrix):
         inputs = x.shape[1]
         blocks = inputs // min(BLOCK, inputs & -inputs)
         tiles = torch.empty((-(-len(x) // LANES), blocks, _TILE))
-        _round_tokens(x, workspace(_ROW), tiles)
+        _round_tokens(x, workspace(LANES * _ROW), tiles)
         scratch = workspace(OUTPUTS * (blocks * _ROW + LANES))
         for part, out in zip(self.parts, columns, strict=True):
             _product(tiles, part, scratch, out)
@@ -56,10 +47,14 @@ class Int16Matrix(MappedMatrix):
 
 @inlined
 def _round_block(x: Pointer, size: int, out: Pointer) -> None:
-    steps = float32(NORM) * inverse_norm(x, size, 1, 1e-36)
+    low = high = splat(0)
+    for i in range(0, size, 2 * LANES):
+        low, high = low + load(x, i) * load(x, i), high + load(x, i + LANES) * load(x, i + LANES)
+    length = math.sqrt(lane_sum(low + high) + float32(1e-36))
+    steps = float32(NORM) / length
     for i in range(0, size // 2, LANES):
         put(out, i, integer_words(load(x, 2 * i) * splat(steps), load(x, 2 * i + LANES) * splat(steps)))
-    put(out, WORDS, float32(1) / steps)
+    put(out, WORDS, length / float32(NORM))
 
 
 @kernel
@@ -69,12 +64,13 @@ def _round_tokens(x: Array, scratch: Array, tiles: Array) -> None:
         words = row(scratch, (thread,))
         for tile in range(thread * len(tiles) // threads, (thread + 1) * len(tiles) // threads):
             for block in range(tiles.shape[1]):
-                target = row(tiles, (tile, block))
                 for lane in range(LANES):  # spare lanes repeat the last token
-                    _round_block(ahead(row(x, (min(tile * LANES + lane, len(x) - 1),)), block * size), size, words)
-                    for i in range(size // 2):
-                        put(target, i * LANES + lane, get(words, i))
-                    put(target, WORDS * LANES + lane, get(words, WORDS))
+                    _round_block(
+                        ahead(row(x, (min(tile * LANES + lane, len(x) - 1),)), block * size),
+                        size,
+                        ahead(words, lane * _ROW),
+                    )
+                transpose(words, _ROW, LANES, WORDS + 1, row(tiles, (tile, block)), LANES)
 
 
 @kernel
@@ -105,10 +101,8 @@ def _outputs(tiles: Array, weight: Array, first: int, count: int, memory: Pointe
             for i in range(0, padded, ROWS):
                 rows, later = ahead(words, (block * OUTPUTS + i) * _ROW), ahead(tokens, _TILE + i * _TILE // OUTPUTS)
                 _multiply(rows, tokens, size // 2, ahead(totals, i * LANES), later)
-        for lane in range(min(LANES, len(out) - tile * LANES)):
-            target = ahead(row(out, (tile * LANES + lane,)), first)
-            for i in range(count):
-                put(target, i, get(totals, i * LANES + lane))
+        target = ahead(row(out, (tile * LANES,)), first)
+        transpose(totals, LANES, count, min(LANES, len(out) - tile * LANES), target, out.strides[0] // 4)
 
 
 @routine

@@ -1,0 +1,29 @@
+"""The rotation that spreads outliers before a row is rounded to int8.
+
+Weights and activations go through the same block-wise Hadamard transform, which shares one large channel among up to
+`BLOCK` others. It leaves their product as it was, but for a factor of the block's size.
+"""
+
+from onelook.ops.cpu.hardware import LANES
+from onelook.ops.cpu.launch import Pointer, routine
+from onelook.ops.cpu.simd import hadamard, load, put
+
+BLOCK = 256
+
+
+def block_size(inputs: int) -> int:
+    return min(BLOCK, inputs & -inputs)
+
+
+@routine
+def rotate(x: Pointer, size: int, block: int, out: Pointer) -> None:
+    for i in range(0, size, LANES):
+        put(out, i, hadamard(load(x, i)))
+    stride = LANES
+    while stride < block:
+        for pair in range(0, size // 2, LANES):
+            i = pair + (pair & -stride)
+            low, high = load(out, i), load(out, i + stride)
+            put(out, i, low + high)
+            put(out, i + stride, low - high)
+        stride *= 2
