@@ -62,7 +62,7 @@ def test_attend_all(ops, patches, size):
     assert_close(ops.attend_all(*qkv.unbind(1)), PLAIN.attend_all(*qkv.float().unbind(1)))
 
 
-@pytest.mark.parametrize(("heads", "size"), [(8, 256), (6, 16)])
+@pytest.mark.parametrize(("heads", "size"), [(8, 256), (6, 16), (2, 9)])
 @pytest.mark.parametrize("final", [False, True])
 def test_attend(ops, heads, size, final):
     batch = ragged_batch(LENGTHS).final if final else ragged_batch(LENGTHS)

@@ -22,7 +22,7 @@ class Linear:
         out = self.matrix(x)
         if adapter in self.loras:
             down, up = self.loras[adapter]
-            out.addmm_(x @ down, up)
+            out.addmm_(x @ down.T, up.T)
         return out
 
     def release(self) -> None:
@@ -74,9 +74,7 @@ class Weights:
             lora = adapter.modules.get(module)
             downs.append(lora.a.tensor().float() if lora else torch.empty((0, inputs)))
             ups.append(lora.b.tensor().float() * lora.scale if lora else torch.empty((outputs, 0)))
-        down, up = (
-            x.T.to(self.ops.device, self.ops.dtype).contiguous() for x in (torch.cat(downs), torch.block_diag(*ups))
-        )
+        down, up = (x.to(self.ops.device, self.ops.dtype) for x in (torch.cat(downs), torch.block_diag(*ups)))
         for lora in filter(None, map(adapter.modules.get, modules)):
             lora.a.release()
             lora.b.release()

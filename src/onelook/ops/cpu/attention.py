@@ -18,7 +18,8 @@ from onelook.ops.cpu.elementwise import inverse_norm
 from onelook.ops.cpu.hardware import LANES
 from onelook.ops.cpu.int16 import NORM
 from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine, workspace
-from onelook.ops.cpu.simd import ahead, exp2, get, larger, load, put, rough_exp2, row, smaller, splat
+from onelook.ops.cpu.shares import counter, take_one
+from onelook.ops.cpu.simd import ahead, exp2, get, larger, load, prefetch, put, rough_exp2, row, smaller, splat
 from onelook.ops.cpu.transpose import transpose
 from onelook.ops.cpu.words import add_products, in_integers, integer_sums, values_per_word, word
 
@@ -37,7 +38,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, *, causa
     scratch = workspace(QUERIES * (2 * size + 4) + KEYS * (2 * size + LANES + 1) + 2 * size)
     precision = torch.empty(0, dtype=torch.int32 if in_int16 else queries.dtype)
     runs = batch.starts, batch.contexts, batch.context_starts
-    _attend(precision, queries, keys, values, *runs, causal, scratch.zero_(), out)
+    _attend(precision, queries, keys, values, *runs, causal, counter(), scratch.zero_(), out)
     return out
 
 
@@ -51,20 +52,22 @@ def _attend(
     contexts: Array,
     context_starts: Array,
     causal: bool,
+    taken: Array,
     scratch: Array,
     out: Array,
 ) -> None:
     group = queries.shape[1] // keys.shape[1]
     for thread in prange(len(scratch)):
-        task = 0
+        task, mine = 0, take_one(taken)
         for run in range(len(starts) - 1):
             tokens = slice(starts[run], starts[run + 1])
             context = contexts[context_starts[run] : context_starts[run + 1]]
             for head in range(keys.shape[1]):
                 for first in range(0, (starts[run + 1] - starts[run]) * group, QUERIES):
-                    if task % len(scratch) == thread:
+                    if task == mine:
                         like, memory = row(precision, ()), row(scratch, (thread,))
                         _block(like, queries[tokens], keys, values, context, head, first, causal, memory, out[tokens])
+                        mine = take_one(taken)
                     task += 1
 
 
@@ -116,6 +119,9 @@ def _block(
         taken = -(-min(KEYS, end - start) // ROWS) * ROWS
         for j in range(taken):  # past the context's end its last row repeats, to be masked later
             key_row = row(keys, (context[min(start + j, len(context) - 1)], head))
+            for i in range(0, size, 16):
+                prefetch(row(keys, (context[min(start + j + 4, len(context) - 1)], head)), i)
+                prefetch(row(values, (context[min(start + j, len(context) - 1)], head)), i)
             put(key_scales, j, _row_words(like, key_row, size, ahead(value_words, j * words), 1))
         transpose(value_words, words, taken, words, key_words, KEYS)
         _value_words(like, values, context[start:], head, taken, padded, value_words, value_scales)

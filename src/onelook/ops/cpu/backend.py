@@ -11,6 +11,7 @@ from onelook.ops.batch import NO_SLOT, Batch, Run
 from onelook.ops.cpu import attention, delta, elementwise, hardware, int16, products
 from onelook.ops.cpu.dots import dots
 from onelook.ops.cpu.int8 import Int8Kind
+from onelook.ops.cpu.results import result
 from onelook.ops.interface import DeltaState, DeltaWeights, KeyValues, Matrix, Norm, Rotation
 from onelook.ops.reference import ReferenceOps
 
@@ -53,7 +54,7 @@ class CpuOps(ReferenceOps):
         return out
 
     def swiglu(self, x: Tensor) -> Tensor:
-        out = torch.empty((len(x), x.shape[1] // 2), dtype=self.dtype)
+        out = result(len(x), x.shape[1] // 2, self.dtype)
         elementwise.swiglu(x, out)
         return out
 
@@ -78,7 +79,8 @@ class CpuOps(ReferenceOps):
         return attention.attend(queries, keys, values, Batch((patches,)), causal=False, in_int16=self.in_int16)
 
     def attend(self, queries: Tensor, cache: KeyValues, batch: Batch) -> Tensor:
-        if not batch.runs or (self.matrix_units and len(queries) > len(batch.runs)):
+        odd = queries.shape[2] % 2  # the kernel takes channels in pairs
+        if odd or not batch.runs or (self.matrix_units and len(queries) > len(batch.runs)):
             return super().attend(queries, cache, batch)
         return attention.attend(queries, *cache, batch, causal=True, in_int16=self.in_int16)
 

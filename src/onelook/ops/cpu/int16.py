@@ -15,6 +15,7 @@ from torch import Tensor
 from onelook.ops.cpu.hardware import LANES
 from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine, workspace
 from onelook.ops.cpu.products import MappedMatrix
+from onelook.ops.cpu.shares import counter, take
 from onelook.ops.cpu.simd import ahead, get, lane_sum, load, prefetch, put, row, splat
 from onelook.ops.cpu.transpose import transpose
 from onelook.ops.cpu.words import add_integer_products, integer_sums, integer_words
@@ -42,7 +43,7 @@ class Int16Matrix(MappedMatrix):
         _round_tokens(x, workspace(LANES * _ROW), tiles)
         scratch = workspace(OUTPUTS * (blocks * _ROW + LANES))
         for part, out in zip(self.parts, columns, strict=True):
-            _product(tiles, part, scratch, out)
+            _product(tiles, part, counter(), scratch, out)
 
 
 @inlined
@@ -74,12 +75,16 @@ def _round_tokens(x: Array, scratch: Array, tiles: Array) -> None:
 
 
 @kernel
-def _product(tiles: Array, weight: Array, scratch: Array, out: Array) -> None:
+def _product(tiles: Array, weight: Array, taken: Array, scratch: Array, out: Array) -> None:
     threads, groups = len(scratch), -(-len(weight) // ROWS)
     for thread in prange(threads):
-        end = min(len(weight), (thread + 1) * groups // threads * ROWS)
-        for first in range(thread * groups // threads * ROWS, end, OUTPUTS):
-            _outputs(tiles, weight, first, min(OUTPUTS, end - first), row(scratch, (thread,)), out)
+        while True:
+            first, end = take(taken, groups, OUTPUTS // ROWS, threads)
+            if first == end:
+                break
+            _outputs(
+                tiles, weight, first * ROWS, min(end * ROWS, len(weight)) - first * ROWS, row(scratch, (thread,)), out
+            )
 
 
 @routine

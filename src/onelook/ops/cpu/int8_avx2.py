@@ -18,6 +18,8 @@ from torch import Tensor
 from onelook.ops.cpu import rotation
 from onelook.ops.cpu.hardware import LANES, has
 from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine, workspace
+from onelook.ops.cpu.results import result
+from onelook.ops.cpu.shares import counter, take
 from onelook.ops.cpu.simd import (
     ahead,
     forget_loads,
@@ -69,8 +71,8 @@ class Avx2Matrix:
     def __call__(self, x: Tensor) -> Tensor:
         tiles = torch.empty((-(-len(x) // ROWS), x.shape[1] // GROUP, ROWS * _ROW))
         _round_tokens(x, self.block, workspace(x.shape[1]), tiles)
-        out = torch.empty((len(x), len(self.scales)), dtype=x.dtype)
-        _product(tiles, self.panels, self.scales, workspace(ROWS * LANES), out)
+        out = result(len(x), len(self.scales), x.dtype)
+        _product(tiles, self.panels, self.scales, counter(), workspace(ROWS * LANES), out)
         return out[:, : self.outputs].contiguous()
 
     def pack(self) -> None:
@@ -142,13 +144,16 @@ def _round_group(group: Pointer, out: Pointer) -> None:
 
 
 @kernel
-def _product(tiles: Array, panels: Array, scales: Array, scratch: Array, out: Array) -> None:
+def _product(tiles: Array, panels: Array, scales: Array, taken: Array, scratch: Array, out: Array) -> None:
     threads, cached = len(scratch), max(1, CACHED_BYTES // (4 * LANES * panels.shape[1]))
     for thread in prange(threads):
-        totals, end = row(scratch, (thread,)), (thread + 1) * len(panels) // threads
-        for first in range(thread * len(panels) // threads, end, cached):
+        totals = row(scratch, (thread,))
+        while True:
+            first, end = take(taken, len(panels), cached, threads)
+            if first == end:
+                break
             for tile in range(len(tiles)):
-                for panel in range(first, min(first + cached, end)):
+                for panel in range(first, end):
                     _multiply(row(tiles, (tile, 0)), row(panels, (panel, 0)), tiles.shape[1], totals)
                     factors = load(row(scales, ()), panel * LANES)
                     for i in range(min(ROWS, len(out) - tile * ROWS)):

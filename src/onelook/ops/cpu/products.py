@@ -10,6 +10,7 @@ from torch import Tensor
 
 from onelook.ops.cpu.dots import dots
 from onelook.ops.cpu.hardware import has_onednn
+from onelook.ops.cpu.results import result
 from onelook.ops.reference import PlainMatrix
 
 WIDENED_VALUES = 1 << 22
@@ -33,8 +34,8 @@ def can_pack() -> bool:
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """oneDNN's own product. In float32, `F.linear` goes to MKL, which is half as fast on AMD."""
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return result
+    out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return out
 
 
 class PackedMatrix:
@@ -62,7 +63,7 @@ class MappedMatrix(ABC):
         self.bias = None if bias is None else bias.float()
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = torch.empty((len(x), sum(self.sizes)))
+        out = result(len(x), sum(self.sizes))
         columns = out.split(self.sizes, dim=1)
         if len(x) <= FEW_TOKENS and all(part.dtype != torch.float16 for part in self.parts):
             for part, own in zip(self.parts, columns, strict=True):

@@ -1,0 +1,45 @@
+"""Large results share memory, but never while one can still be read."""
+
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from onelook.ops.cpu import results
+from onelook.ops.cpu.results import result
+
+
+@pytest.fixture(autouse=True)
+def all_are_large(monkeypatch):
+    monkeypatch.setattr(results, "LARGE_BYTES", 1)
+    monkeypatch.setattr(results, "_spares", results._Spares())
+
+
+def test_a_view_keeps_the_memory_from_being_used_again():
+    first = result(4, 8).fill_(1)
+    address, view = first.data_ptr(), first.split(2, dim=1)[1].numpy()
+    del first
+    second = result(4, 8).fill_(2)
+    assert (view == 1).all()
+    del view
+    assert result(2, 8, torch.bfloat16).data_ptr() == address != second.data_ptr()
+
+
+def test_the_smallest_spare_that_fits_is_taken():
+    both = [result(rows, 8) for rows in (4, 2)]
+    addresses = [x.data_ptr() for x in both]
+    del both
+    small, large = result(1, 8), result(3, 8)
+    assert [large.data_ptr(), small.data_ptr()] == addresses
+
+
+def test_spares_go_with_their_thread():
+    def spare():
+        result(4, 8)
+        return weakref.ref(results._spares.blocks[0])
+
+    with ThreadPoolExecutor(1) as thread:
+        block = thread.submit(spare).result()
+        assert block() is not None
+    assert block() is None
