@@ -1,9 +1,12 @@
 """The integer kernels: close to float32, and never overflowing."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from onelook.ops.cpu import int8_avx2, int16, rotation
+import onelook
+from onelook.ops.cpu import int8_avx2, int16, launch, rotation
 from onelook.ops.cpu.backend import CpuOps
 from onelook.ops.cpu.int8_avx2 import Avx2Matrix
 from onelook.ops.cpu.int8_vnni import VnniMatrix
@@ -20,10 +23,17 @@ def seeded():
 
 
 @pytest.fixture(params=[VnniMatrix, Avx2Matrix])
-def int8(request):
-    if not request.param.is_exact():
-        pytest.skip("this CPU has other int8 products, or none")
+def int8(request, monkeypatch):
+    if request.param is Avx2Matrix and not Avx2Matrix.is_exact():
+        pytest.skip("it needs AVX2 without AVX-512")
+    if request.param is VnniMatrix and not VnniMatrix.is_exact():  # all but oneDNN's own product can still run
+        exact = SimpleNamespace(qlinear_prepack=lambda weight, _: weight, qlinear_pointwise=exact_product)
+        monkeypatch.setattr(torch.ops, "onednn", exact)
     return request.param
+
+
+def exact_product(x, scale, zero, weight, scales, _zeros, _bias, _out_scale, _out_zero, dtype, *_):
+    return ((x.double() - zero) @ weight.double().T * scale * scales).to(dtype)
 
 
 def relative_errors(ours, expected):
@@ -53,14 +63,15 @@ def test_int16_sums_do_not_overflow_when_every_product_has_one_sign():
 
 @pytest.mark.parametrize(("patches", "size"), [(4, 64), (300, 72), (529, 20)])
 @pytest.mark.parametrize("values", ["random", "equal", "outliers", "zero"])
-def test_int16_attention_to_all(patches, size, values):
+def test_int16_attention_is_closer_than_bfloat16(patches, size, values):
     """Equal keys and values give the largest sums that there can be."""
     qkv = torch.ones(patches, 3, 2, size) * {"equal": 3, "zero": 0}.get(values, torch.randn(patches, 3, 2, size))
     if values == "outliers":
         qkv[:, 2, :, 3] *= 1000
         qkv[0, :2] *= 5
-    ours, expected = (ops.attend_all(*qkv.unbind(1)) for ops in (CpuOps(torch.float32, in_int16=True), PLAIN))
-    assert relative_errors(*(x.flatten(1).T for x in (ours, expected))).max() < 2e-3
+    ours = CpuOps(torch.float32, in_int16=True).attend_all(*qkv.unbind(1)).flatten(1).T
+    rough, exact = (PLAIN.attend_all(*x.unbind(1)).flatten(1).T for x in (qkv.bfloat16().float(), qkv))
+    assert relative_errors(ours, exact).max() < max(1e-3, relative_errors(rough, exact).max() / 2)
 
 
 def test_int16_attention_keeps_many_small_weights_beside_a_large_one():
@@ -107,6 +118,27 @@ def test_int8_sums_do_not_overflow_when_a_token_equals_a_row(int8, kept):
 
 def test_rounding_cannot_take_a_half_group_past_16_bits():
     assert (int8_avx2.NORM + 32**0.5 / 2) ** 2 < 2**15
+
+
+def test_int8_is_refused_where_no_kernel_is_right(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    monkeypatch.setattr(int8_avx2, "has", lambda feature: False)
+    with pytest.raises(onelook.SetupError, match="int8 would be wrong here"):
+        onelook.load("demo", dtype="int8")
+
+
+@pytest.mark.parametrize("threads", [1, 3, 40])
+def test_any_number_of_threads_gives_the_same_bits(int8, threads, monkeypatch):
+    """Threads race for their shares. These are the kernels' logical threads, so they can outnumber the cores."""
+    parts, x, qkv = [torch.randn(1000, 256)], torch.randn(50, 256), torch.randn(3, 600, 2, 16)
+
+    def run():
+        ops = CpuOps(torch.float32, in_int16=True)
+        return ops.matrix(parts)(x), int8(parts)(x), ops.attend_all(*qkv)
+
+    expected = run()
+    monkeypatch.setattr(launch.numba, "get_num_threads", lambda: threads)
+    assert all(map(torch.equal, run(), expected))
 
 
 def test_sensitive_weights_are_not_quantized(int8):

@@ -15,6 +15,7 @@ from torch import Tensor
 from onelook.ops.cpu.hardware import LANES
 from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine, workspace
 from onelook.ops.cpu.products import MappedMatrix
+from onelook.ops.cpu.results import result
 from onelook.ops.cpu.shares import counter, take
 from onelook.ops.cpu.simd import ahead, get, lane_sum, load, prefetch, put, row, splat
 from onelook.ops.cpu.transpose import transpose
@@ -39,8 +40,8 @@ class Int16Matrix(MappedMatrix):
     def multiply(self, x: Tensor, columns: Sequence[Tensor]) -> None:
         inputs = x.shape[1]
         blocks = inputs // min(BLOCK, inputs & -inputs)
-        tiles = torch.empty((-(-len(x) // LANES), blocks, _TILE))
-        _round_tokens(x, workspace(LANES * _ROW), tiles)
+        tiles = result(-(-len(x) // LANES), blocks * _TILE).unflatten(1, (blocks, _TILE))
+        _round_tokens(x, workspace(blocks * LANES * _ROW), tiles)
         scratch = workspace(OUTPUTS * (blocks * _ROW + LANES))
         for part, out in zip(self.parts, columns, strict=True):
             _product(tiles, part, counter(), scratch, out)
@@ -64,14 +65,12 @@ def _round_tokens(x: Array, scratch: Array, tiles: Array) -> None:
     for thread in prange(threads):
         words = row(scratch, (thread,))
         for tile in range(thread * len(tiles) // threads, (thread + 1) * len(tiles) // threads):
+            for lane in range(LANES):  # spare lanes repeat the last token
+                values = row(x, (min(tile * LANES + lane, len(x) - 1),))
+                for block in range(tiles.shape[1]):
+                    _round_block(ahead(values, block * size), size, ahead(words, (block * LANES + lane) * _ROW))
             for block in range(tiles.shape[1]):
-                for lane in range(LANES):  # spare lanes repeat the last token
-                    _round_block(
-                        ahead(row(x, (min(tile * LANES + lane, len(x) - 1),)), block * size),
-                        size,
-                        ahead(words, lane * _ROW),
-                    )
-                transpose(words, _ROW, LANES, WORDS + 1, row(tiles, (tile, block)), LANES)
+                transpose(ahead(words, block * LANES * _ROW), _ROW, LANES, WORDS + 1, row(tiles, (tile, block)), LANES)
 
 
 @kernel
