@@ -1,4 +1,4 @@
-"""The integer products on trained weights, whose outliers random ones lack: SmolLM2 with every projection swapped.
+"""The integer kernels on trained weights, whose outliers random ones lack: SmolLM2 with its products swapped.
 
     python benchmarks/trained_weights.py TEXT... [--precisions bfloat16 int16 int8] [--model HUB_ID]
 
@@ -6,34 +6,46 @@ Compares next-token distributions with float32's at every position of each file'
 """
 
 import argparse
+import functools
 from pathlib import Path
 
+import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
-from onelook.ops.cpu.hardware import has_fast_bfloat16
-from onelook.ops.cpu.int8 import fastest_int8
-from onelook.ops.cpu.int16 import Int16Matrix
+from onelook.ops.batch import NO_SLOT, Batch, Run
+from onelook.ops.interface import KeyValues, Ops
+from onelook.ops.selection import INTEGERS, cpu_ops
 
 TOKENS = 1024
 PRECISIONS = ("bfloat16", "int16", "int8")
 
 
 class Swapped(torch.nn.Module):
-    def __init__(self, linear: torch.nn.Linear, precision: str) -> None:
+    def __init__(self, linear: torch.nn.Linear, ops: Ops) -> None:
         super().__init__()
-        self.matrix = fastest_int8()([linear.weight]) if precision == "int8" else Int16Matrix([linear.weight], None)
+        self.matrix = ops.matrix([linear.weight])
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.matrix(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
 
 
+def attend(ops: Ops, _module: object, *arguments: torch.Tensor, **_: object) -> tuple[torch.Tensor, None]:
+    queries, keys, values = (x[0].transpose(0, 1).contiguous() for x in arguments[:3])
+    batch = Batch((Run(len(keys), NO_SLOT, NO_SLOT, np.arange(len(keys)), output=False),))
+    return ops.attend(queries, KeyValues(keys, values), batch)[None], None
+
+
 def predict(name: str, texts: list[torch.Tensor], precision: str) -> torch.Tensor:
-    in_bfloat16 = precision == "bfloat16" or (precision == "int8" and has_fast_bfloat16())  # as the engine would be
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if in_bfloat16 else torch.float32)
-    for path, module in list(model.model.named_modules()):
-        if precision.startswith("int") and isinstance(module, torch.nn.Linear):
-            model.model.set_submodule(path, Swapped(module, precision))
+    if precision in INTEGERS:
+        ops = cpu_ops(precision, reference=False)
+        AttentionInterface.register("onelook", functools.partial(attend, ops))
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=ops.dtype, attn_implementation="onelook")
+        for path, module in list(model.model.named_modules()):
+            if isinstance(module, torch.nn.Linear):
+                model.model.set_submodule(path, Swapped(module, ops))
+    else:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, precision))
     hidden = torch.cat([model.model(ids).last_hidden_state[0, :-1] for ids in texts])
     return (hidden.float() @ model.lm_head.weight.float().T).log_softmax(-1)
 

@@ -39,7 +39,7 @@ def select_ops(device: str, dtype: str, *, threads: int | None, reference: bool,
     """Call it on the thread that will run the model: thread counts belong to a thread."""
     torch.set_num_threads(threads or hardware.usable_cores())
     if dtype in INTEGERS:
-        return _cpu_ops(dtype, reference)
+        return cpu_ops(dtype, reference)
     for name in _roomy_gpus(parameters, dtype) if device == "auto" else [device]:
         if name == "cpu":
             break
@@ -50,14 +50,14 @@ def select_ops(device: str, dtype: str, *, threads: int | None, reference: bool,
         if device != "auto":
             raise SetupError(f"{name} failed its check against the CPU ({fault}); use --device cpu")
         _log.warning("not using %s, which failed its check against the CPU: %s", name, fault)
-    return _cpu_ops(dtype, reference)
+    return cpu_ops(dtype, reference)
 
 
 def _precision(dtype: str, fast_bfloat16: bool) -> torch.dtype:
     return torch.bfloat16 if dtype == "bfloat16" or (dtype == "auto" and fast_bfloat16) else torch.float32
 
 
-def _cpu_ops(dtype: str, reference: bool) -> Ops:
+def cpu_ops(dtype: str, reference: bool) -> Ops:
     wide = "auto" if dtype == "int8" else dtype  # for what int8 leaves alone
     activations = _precision(wide, hardware.has_fast_bfloat16())
     if reference:
