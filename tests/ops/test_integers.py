@@ -116,6 +116,18 @@ def test_int8_sums_do_not_overflow_when_a_token_equals_a_row(int8, kept):
     torch.testing.assert_close(int8([rows])(rows), rows @ rows.T, atol=0.035 * kept, rtol=0)
 
 
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("channel", [0, 511])
+def test_integers_do_not_hide_a_value_that_is_not_finite(int8, bad, channel):
+    weight, x = torch.randn(2, 16, 512)
+    weight[3, channel] = x[5, channel] = bad
+    for matrix in int8([weight]), int16.Int16Matrix([weight], None):
+        finite = matrix(x).isfinite()
+        assert not finite[5].any()
+        assert not finite[:, 3].any()
+        assert finite.sum() == 15 * 15
+
+
 def test_rounding_cannot_take_a_half_group_past_16_bits():
     assert (int8_avx2.NORM + 32**0.5 / 2) ** 2 < 2**15
 

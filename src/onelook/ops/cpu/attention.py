@@ -117,12 +117,7 @@ def _block(
     end = int(get(visible, lanes - 1))
     for start in range(0, end, KEYS):
         taken = -(-min(KEYS, end - start) // ROWS) * ROWS
-        for j in range(taken):  # past the context's end its last row repeats, to be masked later
-            key_row = row(keys, (context[min(start + j, len(context) - 1)], head))
-            for i in range(0, size, 16):
-                prefetch(row(keys, (context[min(start + j + 4, len(context) - 1)], head)), i)
-                prefetch(row(values, (context[min(start + j, len(context) - 1)], head)), i)
-            put(key_scales, j, _row_words(like, key_row, size, ahead(value_words, j * words), 1))
+        _key_words(like, keys, values, context[start:], head, taken, value_words, key_scales)  # free until below
         transpose(value_words, words, taken, words, key_words, KEYS)
         _value_words(like, values, context[start:], head, taken, padded, value_words, value_scales)
         for lane in range(0, lanes, LANES):
@@ -160,6 +155,20 @@ def _row_words(like: Pointer, x: Pointer, size: int, out: Pointer, stride: int) 
         put(out, i * stride, word(like, get(x, i) * steps, get(x, size - words + i) * steps))
     scale: float = float32(1) / steps
     return scale
+
+
+@routine
+def _key_words(
+    like: Pointer, keys: Array, values: Array, context: Array, head: int, count: int, out: Pointer, scales: Pointer
+) -> None:
+    """A row of words for each key, while its value is fetched. Past the end, the last key repeats, to be masked."""
+    size, last = keys.shape[2], len(context) - 1
+    for j in range(count):
+        for i in range(0, size, 16):
+            prefetch(row(keys, (context[min(j + 4, last)], head)), i)
+            prefetch(row(values, (context[min(j, last)], head)), i)
+        key, words = row(keys, (context[min(j, last)], head)), ahead(out, j * (size // values_per_word(like)))
+        put(scales, j, _row_words(like, key, size, words, 1))
 
 
 @routine

@@ -51,6 +51,7 @@ class Int16Matrix(MappedMatrix):
 def _round_block(x: Pointer, size: int, out: Pointer) -> None:
     low = high = splat(0)
     for i in range(0, size, 2 * LANES):
+        prefetch(x, i + 4 * BLOCK)
         low, high = low + load(x, i) * load(x, i), high + load(x, i + LANES) * load(x, i + LANES)
     length = math.sqrt(lane_sum(low + high) + float32(1e-36))
     steps = float32(NORM) / length

@@ -104,14 +104,15 @@ def _round_weights(weight: Array, block: int, first: int, scratch: Array, panels
             rotation.rotate(row(weight, (index,)), size, block, rotated)
             output = first + index
             words = ahead(row(panels, (output // LANES, 0)), output % LANES)
-            scales[output] = _round_row(rotated, size, words) / block
+            scales[output] = _round_row(rotated, size, block, words) / block
 
 
 @routine
-def _round_row(rotated: Pointer, size: int, out: Pointer) -> float:
+def _round_row(rotated: Pointer, size: int, block: int, out: Pointer) -> float:
     scale: float = float32(0)
     for start in range(0, size, GROUP):
         scale = max(scale, _least_scale(ahead(rotated, start)))
+    scale += rotation.taint(rotated, size, block)
     for start in range(0, size, GROUP):
         (a, b, c, d), zero = _quarters(ahead(rotated, start), float32(1) / scale), splat(ZERO)
         put(rotated, start // 4, byte_words(a + zero, b + zero, c + zero, d + zero))

@@ -67,7 +67,7 @@ def _quantize_row(x: Pointer, size: int, block: int, rotated: Pointer, out: Poin
     peaks = splat(1e-30)
     for i in range(0, size, LANES):
         peaks = larger(peaks, magnitude(load(rotated, i)))
-    peak: float = lane_peak(peaks)
+    peak: float = lane_peak(peaks) + rotation.taint(rotated, size, block)
     steps = float32(127) / peak
     for i in range(size):
         out[i] = int32(get(rotated, i) * steps + float32(ZERO + 0.5))
