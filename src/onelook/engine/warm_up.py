@@ -6,13 +6,14 @@ from onelook.checkpoint import Modality
 from onelook.model.qwen import Model
 from onelook.ops.batch import NO_SLOT, Batch, Run
 
-_TOKENS = 4
+_TOKENS = 16
+"""More than a CPU gives to its kernel for a few tokens, which the logits use. So are the patches."""
 
 
 def warm(model: Model, adapter: Modality | None) -> None:
     if tower := model.vision:
         config = tower.config
-        side = config.spatial_merge_size
+        side = 2 * config.spatial_merge_size
         patches = tower.places.new_zeros((side * side, config.in_channels * config.patch_size**2))
         for _ in tower.encode(patches, (side, side), adapter):
             pass
