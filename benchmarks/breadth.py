@@ -1,6 +1,6 @@
 """Times small and large requests through Python, HTTP and the CLI, beside the floor of their matrix products.
 
-    python benchmarks/breadth.py --model MODEL [--adapter ADAPTER] [--runs N]
+    python benchmarks/breadth.py --model MODEL [--adapter ADAPTER] [--dtype auto] [--runs N]
 
 No run finds its state in a cache. The CLI's figure is a whole process, with loading.
 """
@@ -75,7 +75,7 @@ def through_python(args: argparse.Namespace, bodies: dict[str, bytes]) -> tuple[
 
     breakdown.watch_all()
     seconds, flops = [], []
-    with onelook.load(args.model, adapter=args.adapter, cache_size=0) as engine:
+    with onelook.load(args.model, adapter=args.adapter, dtype=args.dtype, cache_size=0) as engine:
         decide(smallest(True).body)
         decide(smallest(False).body)
         for body in bodies.values():
@@ -115,9 +115,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", required=True)
     parser.add_argument("--adapter")
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--runs", type=int, default=1, choices=range(1, 21), metavar="N")
     args = parser.parse_args()
-    flags, bodies = ["--model", args.model, *(["--adapter", args.adapter] if args.adapter else [])], cases(args.model)
+    flags = ["--model", args.model, "--dtype", args.dtype, *(["--adapter", args.adapter] if args.adapter else [])]
+    bodies = cases(args.model)
     python, floor = through_python(args, bodies)
     columns = floor, python, through_http(flags, bodies, args.runs), through_cli(flags, bodies)
     print("| Request | Floor | Python | HTTP | CLI |\n|---|---|---|---|---|")
