@@ -92,8 +92,10 @@ def test_int16_causal_attention(heads, size):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("tokens", "inputs"), [(1, 64), (7, 192), (25, 2560)])
+@pytest.mark.parametrize(("tokens", "inputs"), [(1, 64), (6, 96), (7, 192), (25, 2560)])
 def test_int8_stays_close_when_a_channel_and_a_token_are_outliers(int8, dtype, tokens, inputs):
+    if inputs % int8.INPUT_MULTIPLE:
+        pytest.skip("this kernel is not given such a width")
     parts, x = [torch.randn(n, inputs).to(dtype) for n in (205, 24)], torch.randn(tokens, inputs).to(dtype)
     x[:, 5] *= 100
     x[0] *= 1000

@@ -19,10 +19,10 @@ from onelook.ops.cpu import hardware
 hardware.LANES = 32
 
 from onelook.ops.cpu import words
-from onelook.ops.cpu.codegen import FLOATS, constant
+from onelook.ops.cpu.codegen import FLOATS, bits_of, constant
 
 def add_pairs(builder, total, *factors):
-    a, b = (words._bits(builder, x) for x in factors)
+    a, b = (bits_of(builder, x) for x in factors)
     for half in (lambda x: builder.and_(x, constant(x, -0x10000)), lambda x: builder.shl(x, constant(x, 16))):
         total = builder.fadd(total, builder.fmul(*(builder.bitcast(half(x), FLOATS) for x in (a, b))))
     emulated.append(True)

@@ -41,6 +41,10 @@ def shaped_as(value: Any, element: Any) -> Any:
     return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
 
 
+def bits_of(builder: Any, x: Any) -> Any:
+    return builder.bitcast(x, shaped_as(x, I32))
+
+
 def constant(value: Any, number: float) -> Any:
     return ir.Constant(value.type, [number] * value.type.count if isinstance(value.type, ir.VectorType) else number)
 

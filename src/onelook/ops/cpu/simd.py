@@ -23,6 +23,7 @@ from onelook.ops.cpu.codegen import (
     I32,
     ROUNDER,
     VectorType,
+    bits_of,
     constant,
     emit,
     half_vector,
@@ -45,7 +46,7 @@ def _read(builder: Any, pointer: Any, index: Any, stored: Any, element: Any) -> 
 
 def _bfloat16_bits(builder: Any, value: Any) -> Any:
     """Round to the nearest BF16, ties to even, in the low half of each 32-bit word."""
-    bits = builder.bitcast(value, shaped_as(value, I32))
+    bits = bits_of(builder, value)
     sixteen = constant(bits, 16)
     half = builder.add(builder.and_(builder.lshr(bits, sixteen), constant(bits, 1)), constant(bits, 0x7FFF))
     return builder.lshr(builder.add(bits, half), sixteen)
@@ -184,7 +185,7 @@ smaller = _lanewise(lambda builder, a, b: pick(builder, "<", a, b))
 @intrinsic
 def magnitude(_typing: Any, _x: Any) -> Any:
     def build(builder: Any, x: Any) -> Any:
-        bits = builder.bitcast(x, shaped_as(x, I32))
+        bits = bits_of(builder, x)
         return builder.bitcast(builder.and_(bits, constant(bits, 0x7FFFFFFF)), FLOATS)
 
     return emit(vector, (vector,), build)
@@ -209,7 +210,7 @@ def _power_of_two(builder: Any, x: Any, degree: int) -> Any:
     for n in reversed(range(degree)):
         term = constant(x, math.log(2) ** n / math.factorial(n))
         series = builder.fadd(builder.fmul(series, fraction, flags=CONTRACT), term, flags=CONTRACT)
-    whole, bits = (builder.bitcast(value, shaped_as(x, I32)) for value in (shifted, series))
+    whole, bits = bits_of(builder, shifted), bits_of(builder, series)
     return builder.bitcast(builder.add(bits, builder.shl(whole, constant(whole, 23))), x.type)
 
 

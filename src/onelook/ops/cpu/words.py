@@ -20,17 +20,17 @@ from onelook.ops.cpu.codegen import (
     I16,
     I32,
     ROUNDER,
+    bits_of,
     constant,
     emit,
     in_registers,
     scalar_or_vector,
-    shaped_as,
     shuffle,
     vector,
 )
 from onelook.ops.cpu.hardware import LANES, has
 
-_INTEGERS, _SHORTS = ir.VectorType(I32, LANES), ir.VectorType(I16, 2 * LANES)
+_SHORTS = ir.VectorType(I16, 2 * LANES)
 
 
 class _BFloat16(ir.HalfType):  # type: ignore[misc]
@@ -53,15 +53,11 @@ def _int16(like: Any) -> bool:
     return bool(like.dtype == types.int32)
 
 
-def _bits(builder: Any, x: Any) -> Any:
-    return builder.bitcast(x, shaped_as(x, I32))
-
-
 def _integer_word(builder: Any, *parts: Any) -> Any:
     """The low bits of each part's nearest integer, side by side."""
     width, pieces = 32 // len(parts), []
     for place, x in enumerate(parts):
-        bits = _bits(builder, builder.fadd(x, constant(x, ROUNDER), flags=CONTRACT))
+        bits = bits_of(builder, builder.fadd(x, constant(x, ROUNDER), flags=CONTRACT))
         pieces.append(builder.shl(builder.and_(bits, constant(bits, 2**width - 1)), constant(bits, place * width)))
     return builder.bitcast(functools.reduce(builder.or_, pieces), parts[0].type)
 
@@ -73,7 +69,7 @@ def _short_products(builder: Any, *words: Any) -> Any:
 
 
 def _add_integer_products(builder: Any, total: Any, a: Any, b: Any) -> Any:
-    return builder.bitcast(builder.add(_bits(builder, total), _short_products(builder, a, b)), FLOATS)
+    return builder.bitcast(builder.add(bits_of(builder, total), _short_products(builder, a, b)), FLOATS)
 
 
 def _add_bfloat16_products(builder: Any, total: Any, a: Any, b: Any) -> Any:
@@ -103,7 +99,7 @@ def add_integer_products(_typing: Any, _total: Any, _a: Any, _b: Any) -> Any:
 @intrinsic
 def integer_sums(_typing: Any, _total: Any) -> Any:
     """What `add_integer_products` has added up, as floats."""
-    return emit(vector, (vector,), lambda builder, x: builder.sitofp(_bits(builder, x), FLOATS))
+    return emit(vector, (vector,), lambda builder, x: builder.sitofp(bits_of(builder, x), FLOATS))
 
 
 @intrinsic
@@ -123,7 +119,7 @@ def word(_typing: Any, like: Any, first: Any, _second: Any) -> Any:
     def build(builder: Any, _pointer: Any, a: Any, b: Any) -> Any:
         if not _bfloat16(like):
             return _integer_word(builder, a, b) if _int16(like) else a
-        low, high = (builder.add(x, constant(x, 0x8000)) for x in (_bits(builder, a), _bits(builder, b)))
+        low, high = (builder.add(x, constant(x, 0x8000)) for x in (bits_of(builder, a), bits_of(builder, b)))
         bits = builder.or_(builder.lshr(low, constant(low, 16)), builder.and_(high, constant(high, -0x10000)))
         return builder.bitcast(bits, a.type)
 
