@@ -61,7 +61,7 @@ def watch_all() -> None:
     watch(backend.CpuOps, "attend", "attention", causal)
     watch(backend.CpuOps, "attend_all", "attention", lambda out, *_: 4 * out.numel() * len(out))
     watch(backend.CpuOps, "delta_net", "delta rule and convolution")
-    for method in ("add_norm", "swiglu", "gelu", "gate", "rotate", "remember"):
+    for method in ("add_norm", "swiglu", "gelu", "gate", "rotate", "write_kv_cache"):
         watch(backend.CpuOps, method, "norms, gates and rotary")
 
 

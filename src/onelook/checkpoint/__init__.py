@@ -1,6 +1,6 @@
 """Find, check and map configs, weights and adapters. Nothing here imports torch until a tensor is asked for."""
 
-from onelook.checkpoint.adapter import Adapter, Lora, Modality
+from onelook.checkpoint.adapter import Adapter, AdapterKey, Lora
 from onelook.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from onelook.checkpoint.config import Config, TextConfig, VisionConfig
 from onelook.checkpoint.faults import Faults
@@ -9,11 +9,11 @@ from onelook.checkpoint.tensor_file import TensorView
 
 __all__ = [
     "Adapter",
+    "AdapterKey",
     "Checkpoint",
     "Config",
     "Faults",
     "Lora",
-    "Modality",
     "Preprocessing",
     "TensorView",
     "TextConfig",

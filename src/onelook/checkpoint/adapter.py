@@ -14,8 +14,9 @@ from onelook.checkpoint.tensor_file import TensorView, read_tensor_file
 from onelook.checkpoint.weights import is_needed, refuse_other_formats
 from onelook.protocol.errors import CheckpointError
 
-Modality = Literal["text", "multimodal"]
-MODALITIES: tuple[Modality, ...] = ("text", "multimodal")
+AdapterKey = Literal["text", "multimodal"]
+"""Which of a checkpoint's adapters answers: the one for text states, or the one for screenshots."""
+MODALITIES: tuple[AdapterKey, ...] = ("text", "multimodal")
 WEIGHTS = "adapter_model.safetensors"
 
 
@@ -38,9 +39,9 @@ class Adapter:
         return {name: view for names, views in pairs for name, view in zip(names, views, strict=True)}
 
 
-def adapter_folders(folder: Path) -> dict[Modality | None, Path]:
+def adapter_folders(folder: Path) -> dict[AdapterKey | None, Path]:
     """`text/` and `multimodal/`, whichever are there; or, under `None`, a lone adapter. Empty if it holds none."""
-    nested: dict[Modality | None, Path] = {m: folder / m for m in MODALITIES if (folder / m).is_dir()}
+    nested: dict[AdapterKey | None, Path] = {m: folder / m for m in MODALITIES if (folder / m).is_dir()}
     if not (folder / SETTINGS).exists():
         return nested if any((path / SETTINGS).exists() for path in nested.values()) else {}
     if any((path / SETTINGS).exists() for path in nested.values()):
@@ -48,7 +49,7 @@ def adapter_folders(folder: Path) -> dict[Modality | None, Path]:
     return {None: folder}
 
 
-def read_loras(folder: Path, base: Shapes, vision_only: bool) -> tuple[dict[str, Lora], Modality]:
+def read_loras(folder: Path, base: Shapes, vision_only: bool) -> tuple[dict[str, Lora], AdapterKey]:
     """The adapter's modules, and the modality of the model class that its keys show it was made on."""
     settings = read_settings(folder)
     if not (folder / WEIGHTS).exists():

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from onelook.checkpoint import vocabulary
-from onelook.checkpoint.adapter import MODALITIES, Adapter, Modality, adapter_folders, read_loras
+from onelook.checkpoint.adapter import MODALITIES, Adapter, AdapterKey, adapter_folders, read_loras
 from onelook.checkpoint.config import Config, read_config
 from onelook.checkpoint.faults import Faults, collecting
 from onelook.checkpoint.inventory import Shapes, is_visual, model_shapes
@@ -34,7 +34,7 @@ class Checkpoint:
     config: Config
     preprocessing: Preprocessing | None
     weights: Mapping[str, TensorView] = field(repr=False)
-    adapters: Mapping[Modality, Adapter] = field(repr=False)
+    adapters: Mapping[AdapterKey, Adapter] = field(repr=False)
     recipe: str | None
     notice: str | None
     sources: tuple[Source, ...]
@@ -49,7 +49,7 @@ class Checkpoint:
     def stop_token_ids(self) -> frozenset[int]:
         return vocabulary.read_stop_token_ids(self.folder, self.config)
 
-    def adapter_for(self, modality: Modality) -> Adapter | None:
+    def adapter_for(self, modality: AdapterKey) -> Adapter | None:
         """The adapter that answers such a request, or `None` for a model without any."""
         if modality == "multimodal" and self.config.vision is None:
             raise RequestError(f"{self.name} is a text-only model and cannot see a screenshot")
@@ -113,7 +113,7 @@ class _Identity(NamedTuple):
     name: str
     recipe: str | None
     notice: str | None
-    modalities: tuple[Modality, ...] | None = None
+    modalities: tuple[AdapterKey, ...] | None = None
 
 
 def _identify(base: Source, tuned: Source | None) -> _Identity:
@@ -132,14 +132,14 @@ def _identify(base: Source, tuned: Source | None) -> _Identity:
 
 def _read_adapters(
     folder: Path, about: _Identity, base: Shapes, vision_only: bool, faults: list[str]
-) -> dict[Modality, Adapter]:
+) -> dict[AdapterKey, Adapter]:
     folders = adapter_folders(folder)
     if not folders:
         faults.append(f"{folder} is not an adapter: it has no {SETTINGS}, nor has text/ or multimodal/ in it")
     has_tower = any(map(is_visual, base))
     if len(folders) > 1 and (vision_only or not has_tower):  # the other one could never be asked for
         del folders["text" if vision_only else "multimodal"]
-    adapters: dict[Modality, Adapter] = {}
+    adapters: dict[AdapterKey, Adapter] = {}
     for stated, path in folders.items():
         with collecting(faults):
             loras, made_on = read_loras(path, base, vision_only)

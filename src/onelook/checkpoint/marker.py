@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, with_config
 
-from onelook.checkpoint.adapter import Modality
+from onelook.checkpoint.adapter import AdapterKey
 from onelook.checkpoint.files import read_optional_json, typed
 
 MARKER = "onelook.json"
@@ -19,7 +19,7 @@ class Marker:
     recipe: Recipe | None = None
     name: Annotated[str, Field(min_length=1)] | None = None
     notice: str | None = None
-    modalities: Annotated[tuple[Modality, ...], Field(min_length=1)] | None = None  # of a lone adapter
+    modalities: Annotated[tuple[AdapterKey, ...], Field(min_length=1)] | None = None  # of a lone adapter
 
 
 def read_marker(folder: Path) -> Marker:

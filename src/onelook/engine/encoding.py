@@ -4,7 +4,7 @@ from collections.abc import Generator
 
 from torch import Tensor
 
-from onelook.checkpoint import Modality
+from onelook.checkpoint import AdapterKey
 from onelook.model.qwen import Model
 from onelook.prompt.images import Picture
 
@@ -12,7 +12,7 @@ from onelook.prompt.images import Picture
 class Encoding:
     """Shared by all prompts that show the picture, and dropped when their image tokens have been computed."""
 
-    def __init__(self, model: Model, picture: Picture, adapter: Modality | None) -> None:
+    def __init__(self, model: Model, picture: Picture, adapter: AdapterKey | None) -> None:
         assert model.vision is not None
         self.tower, self.picture, self.adapter = model.vision, picture, adapter
         self.features: Tensor | None = None

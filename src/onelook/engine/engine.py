@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from onelook.checkpoint import Checkpoint, Modality
+from onelook.checkpoint import AdapterKey, Checkpoint
 from onelook.engine.encoding import Encoding
 from onelook.engine.generation import Emit, Generation, Writer
 from onelook.engine.jobs import Job, Tally, timed
@@ -137,7 +137,7 @@ class Engine:
 
     def image_features(self, image: Image) -> NDArray[np.float32]:
         """What a decision sees of an image: one embedding for each of its tokens."""
-        adapter: Modality | None = "multimodal" if self._checkpoint.adapter_for("multimodal") else None
+        adapter: AdapterKey | None = "multimodal" if self._checkpoint.adapter_for("multimodal") else None
         (picture,) = self._read([Attachment(image, image.reference, ())])
         return self._worker.call(lambda model: Encoding(model, picture, adapter).finish().float().cpu().numpy())
 
@@ -167,8 +167,8 @@ class Engine:
             raise OnelookError("the engine is closed")
         return worker
 
-    def _adapter(self, request: Request) -> Modality | None:
-        modality: Modality = "multimodal" if request.images else "text"
+    def _adapter(self, request: Request) -> AdapterKey | None:
+        modality: AdapterKey = "multimodal" if request.images else "text"
         return modality if self._checkpoint.adapter_for(modality) else None
 
     def _read(self, images: Sequence[Attachment]) -> list[Picture]:
@@ -181,7 +181,7 @@ class Engine:
         return pictures
 
     def _respond(
-        self, request: Request, pictures: list[Picture], adapter: Modality | None, tally: Tally
+        self, request: Request, pictures: list[Picture], adapter: AdapterKey | None, tally: Tally
     ) -> Plan[Response]:
         if self._recipe is None:
             raise missing_recipe(self.info.model)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from onelook.checkpoint import Modality
+from onelook.checkpoint import AdapterKey
 from onelook.engine.tree import keys_of
 from onelook.model.qwen import Logits
 from onelook.prompt.prompts import Plan, Prompt, common_length
@@ -57,7 +57,7 @@ class Job:
     def __init__(
         self,
         plan: Plan[Any],
-        adapter: Modality | None,
+        adapter: AdapterKey | None,
         tally: Tally,
         max_tokens: int,
         progress: Callable[[float], None] | None = None,

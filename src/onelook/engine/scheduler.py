@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from onelook.checkpoint import Modality
+from onelook.checkpoint import AdapterKey
 from onelook.engine.cache import Cache
 from onelook.engine.encoding import Encoding
 from onelook.engine.jobs import Job, Totals, timed
@@ -54,7 +54,7 @@ class Scheduler:
         self.cache = Cache(self.tree, cache_size)
         self.totals = Totals()
         self.jobs: dict[Job, Ticket] = {}
-        self._encodings: WeakValueDictionary[tuple[Modality | None, bytes], Encoding] = WeakValueDictionary()
+        self._encodings: WeakValueDictionary[tuple[AdapterKey | None, bytes], Encoding] = WeakValueDictionary()
         self._work_done = self._generated_at = 0.0
 
     @property
@@ -98,7 +98,7 @@ class Scheduler:
             ticket.order = depth_first(ticket.leaves)
         job.tally.computed_tokens += sum(node.left for node in ticket.pending())
 
-    def _encoding(self, picture: Picture, adapter: Modality | None) -> Encoding:
+    def _encoding(self, picture: Picture, adapter: AdapterKey | None) -> Encoding:
         return self._encodings.setdefault((adapter, picture.digest), Encoding(self.model, picture, adapter))
 
     def _next_group(self) -> tuple[list[Ticket], list[Node]]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from onelook.checkpoint import Modality
+from onelook.checkpoint import AdapterKey
 from onelook.engine.tree import Node, PrefixTree
 from onelook.model.qwen import Model
 from onelook.ops.batch import NO_SLOT, Batch, Run
@@ -38,7 +38,9 @@ class Slice:
             self.counts[node] = count
             self.tokens += count
 
-    def run(self, model: Model, tree: PrefixTree, adapter: Modality | None, progress: Callable[[float], None]) -> None:
+    def run(
+        self, model: Model, tree: PrefixTree, adapter: AdapterKey | None, progress: Callable[[float], None]
+    ) -> None:
         """All or nothing: a pass writes only to fresh slots and rows, which the tree adopts once it has succeeded."""
         pools, counts = tree.pools, self.counts
         continued = [node for node, count in counts.items() if _goes_on(node, count)]
@@ -71,7 +73,12 @@ class Slice:
             tree.tidy(node)
 
     def _forward(
-        self, model: Model, batch: Batch, tree: PrefixTree, adapter: Modality | None, progress: Callable[[float], None]
+        self,
+        model: Model,
+        batch: Batch,
+        tree: PrefixTree,
+        adapter: AdapterKey | None,
+        progress: Callable[[float], None],
     ) -> Tensor:
         spans = {node: slice(node.done, node.done + count) for node, count in self.counts.items()}
         ids = np.concatenate([node.keys[span] for node, span in spans.items()]).clip(0)  # features cover image tokens

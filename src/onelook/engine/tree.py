@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from onelook.checkpoint import Modality
+from onelook.checkpoint import AdapterKey
 from onelook.engine.encoding import Encoding
 from onelook.engine.pools import Pools
 from onelook.model.positions import prompt_positions
@@ -108,9 +108,9 @@ class PrefixTree:
 
     def __init__(self, pools: Pools) -> None:
         self.pools = pools
-        self._roots: dict[Modality | None, Node] = {}
+        self._roots: dict[AdapterKey | None, Node] = {}
 
-    def insert(self, prompt: Prompt, adapter: Modality | None, encodings: Sequence[Encoding]) -> Node:
+    def insert(self, prompt: Prompt, adapter: AdapterKey | None, encodings: Sequence[Encoding]) -> Node:
         """Hold and return the node where the prompt ends."""
         keys, continued = keys_of(prompt), prompt.labels is None
         root = self._roots.setdefault(adapter, Node(None, 0, _NONE, _NONE))

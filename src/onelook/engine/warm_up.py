@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onelook.checkpoint import Modality
+from onelook.checkpoint import AdapterKey
 from onelook.model.qwen import Model
 from onelook.ops.batch import NO_SLOT, Batch, Run
 
@@ -10,7 +10,7 @@ _TOKENS = 16
 """More than a CPU gives to its kernel for a few tokens, which the logits use. So are the patches."""
 
 
-def warm(model: Model, adapter: Modality | None) -> None:
+def warm(model: Model, adapter: AdapterKey | None) -> None:
     if tower := model.vision:
         config = tower.config
         side = 2 * config.spatial_merge_size

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from onelook.checkpoint import Modality, TextConfig
+from onelook.checkpoint import AdapterKey, TextConfig
 from onelook.model.positions import InterleavedRope
 from onelook.model.state import State
 from onelook.model.weights import Weights
@@ -20,7 +20,7 @@ class Pass(NamedTuple):
     batch: Batch
     angles: Rotation
     state: State
-    adapter: Modality | None
+    adapter: AdapterKey | None
 
 
 def _rms_norm(weights: Weights, name: str, config: TextConfig) -> Norm:
@@ -58,7 +58,7 @@ class Attention:
         ops, (batch, angles, state, adapter) = self.ops, work
         cache = state.key_values(self.index)
         keys, values = self.key_values(x, adapter).unflatten(1, (2, -1, self.head_size)).unbind(1)
-        ops.remember(ops.rotate(keys, angles, self.key_norm), values, cache, batch)
+        ops.write_kv_cache(ops.rotate(keys, angles, self.key_norm), values, cache, batch)
         if last:
             x, cos, sin = (ops.outputs(tensor, batch) for tensor in (x, *angles))
             batch, angles = batch.final, Rotation(cos, sin)
@@ -109,7 +109,7 @@ class Decoder:
         positions: Tensor,
         batch: Batch,
         state: State,
-        adapter: Modality | None,
+        adapter: AdapterKey | None,
         progress: Callable[[float], None],
     ) -> Tensor:
         """The float32 hidden state of each output token. Overwrites the float32 `embeddings`."""

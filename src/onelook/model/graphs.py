@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onelook.checkpoint import Checkpoint, Modality
+from onelook.checkpoint import AdapterKey, Checkpoint
 from onelook.model.qwen import Model
 from onelook.model.state import State
 from onelook.model.vision import VisionTower
@@ -29,7 +29,7 @@ MAX_RUNS = 64
 MAX_CONTEXTS = 2**19
 """Tokens in the contexts of all runs of a pass."""
 
-Replays = dict[tuple[Modality | None, int], Work]
+Replays = dict[tuple[AdapterKey | None, int], Work]
 _log = logging.getLogger("onelook")
 
 
@@ -40,7 +40,7 @@ class GraphedModel(Model):
 
     def __init__(self, checkpoint: Checkpoint, ops: Recordable) -> None:
         super().__init__(checkpoint, ops)
-        self._adapters: list[Modality | None] = [*checkpoint.adapters, None]
+        self._adapters: list[AdapterKey | None] = [*checkpoint.adapters, None]
         self._passes: DecoderGraphs | None = None
 
     def pack(self) -> None:
@@ -63,7 +63,7 @@ class GraphedModel(Model):
         positions: Indexes,
         batch: Batch,
         state: State,
-        adapter: Modality | None,
+        adapter: AdapterKey | None,
         progress: Callable[[float], None],
     ) -> Tensor:
         if self._passes and (bucket := self._passes.bucket(batch)):
@@ -78,7 +78,7 @@ class GraphedModel(Model):
 
 
 class DecoderGraphs:
-    def __init__(self, model: Model, recorder: Callable[[Work], Work], adapters: Sequence[Modality | None]) -> None:
+    def __init__(self, model: Model, recorder: Callable[[Work], Work], adapters: Sequence[AdapterKey | None]) -> None:
         device, width, most = model.ops.device, model.config.text.hidden_size, TOKEN_BUCKETS[-1]
         self._decoder = model.decoder
         self._embeddings = torch.zeros((most, width), device=device)
@@ -93,7 +93,7 @@ class DecoderGraphs:
         return next((bucket for bucket, layout in self._layouts.items() if layout.capacity.holds(need)), None)
 
     def forward(
-        self, embeddings: Tensor, positions: Tensor, batch: Batch, state: State, adapter: Modality | None, bucket: int
+        self, embeddings: Tensor, positions: Tensor, batch: Batch, state: State, adapter: AdapterKey | None, bucket: int
     ) -> Tensor:
         self._load(embeddings, positions, batch, state, bucket)
         self._replays[adapter, bucket]()
@@ -104,12 +104,12 @@ class DecoderGraphs:
         self._positions[:, : len(embeddings)] = positions
         return self._layouts[bucket].place(batch, _addresses(state))
 
-    def _work(self, batch: PlacedBatch, state: State, adapter: Modality | None, bucket: int) -> None:
+    def _work(self, batch: PlacedBatch, state: State, adapter: AdapterKey | None, bucket: int) -> None:
         inputs = self._embeddings[:bucket], self._positions[:, :bucket]
         hidden = self._decoder(*inputs, batch, state, adapter, lambda _: None)
         self._hidden[: len(hidden)] = hidden
 
-    def _trial(self, model: Model, adapter: Modality | None, bucket: int, tokens: int) -> Trial:
+    def _trial(self, model: Model, adapter: AdapterKey | None, bucket: int, tokens: int) -> Trial:
         """A prefix and two branches, which depend on `tokens` in every way, on pools of their own."""
         rng, state, third = np.random.default_rng(tokens), model.new_state(), tokens // 3
         state.reserve(1, tokens)
@@ -129,7 +129,7 @@ class GraphedTower(VisionTower):
     ops: Recordable
 
     def __init__(
-        self, tower: VisionTower, recorder: Callable[[Work], Work], adapters: Sequence[Modality | None]
+        self, tower: VisionTower, recorder: Callable[[Work], Work], adapters: Sequence[AdapterKey | None]
     ) -> None:
         vars(self).update(vars(tower))
         config, device, most = self.config, self.ops.device, IMAGE_BUCKETS[-1]
@@ -141,7 +141,9 @@ class GraphedTower(VisionTower):
         self._loaded_places: tuple[Tensor, Rotation] | None = None
         self._replays: Replays = record_checked(recorder, adapters, IMAGE_BUCKETS, self._trial)
 
-    def encode(self, patches: Tensor, grid: tuple[int, int], adapter: Modality | None) -> Generator[None, None, Tensor]:
+    def encode(
+        self, patches: Tensor, grid: tuple[int, int], adapter: AdapterKey | None
+    ) -> Generator[None, None, Tensor]:
         tokens = len(patches) // self._merged
         if bucket := next((bucket for bucket in IMAGE_BUCKETS if tokens <= bucket), None):
             self._load(patches, grid)
@@ -161,7 +163,7 @@ class GraphedTower(VisionTower):
         """A graph serves many grids, so it reads the places that `_load` has worked out."""
         return self._loaded_places or super()._place(grid)
 
-    def _work(self, adapter: Modality | None, bucket: int) -> None:
+    def _work(self, adapter: AdapterKey | None, bucket: int) -> None:
         patches, residual, cos, sin = (buffer[: bucket * self._merged] for buffer in self._inputs)
         self._loaded_places, steps = (residual, Rotation(cos, sin)), super().encode(patches, (0, 0), adapter)
         try:
@@ -173,7 +175,7 @@ class GraphedTower(VisionTower):
         finally:
             self._loaded_places = None
 
-    def _trial(self, adapter: Modality | None, bucket: int, tokens: int) -> Trial:
+    def _trial(self, adapter: AdapterKey | None, bucket: int, tokens: int) -> Trial:
         side, generator = self.config.spatial_merge_size, torch.Generator(self.ops.device).manual_seed(tokens)
         patches = torch.empty_like(self._inputs[0][: tokens * self._merged]).uniform_(-1, 1, generator=generator)
         self._load(patches, (side, side * tokens))

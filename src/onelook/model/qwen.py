@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from onelook.checkpoint import Checkpoint, Modality
+from onelook.checkpoint import AdapterKey, Checkpoint
 from onelook.model.decoder import Decoder
 from onelook.model.state import State
 from onelook.model.vision import VisionTower
@@ -52,7 +52,7 @@ class Model:
         positions: Indexes,
         batch: Batch,
         state: State,
-        adapter: Modality | None,
+        adapter: AdapterKey | None,
         progress: Callable[[float], None],
     ) -> Tensor:
         """One pass. See `Decoder`."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onelook.checkpoint import Modality, VisionConfig
+from onelook.checkpoint import AdapterKey, VisionConfig
 from onelook.model.positions import frequencies, rotation
 from onelook.model.weights import Linear, Weights
 from onelook.ops.interface import Norm, Rotation
@@ -28,7 +28,7 @@ class Block:
         self.qkv, self.out = _linear(weights, "attn.qkv"), _linear(weights, "attn.proj")
         self.up, self.down = _linear(weights, "mlp.linear_fc1"), _linear(weights, "mlp.linear_fc2")
 
-    def __call__(self, residual: Tensor, update: Tensor, angles: Rotation, adapter: Modality | None) -> Tensor:
+    def __call__(self, residual: Tensor, update: Tensor, angles: Rotation, adapter: AdapterKey | None) -> Tensor:
         """Adds the previous block's `update` to `residual`, and returns its own."""
         ops = self.ops
         x = ops.add_norm(residual, update, self.attention_norm)
@@ -53,7 +53,9 @@ class VisionTower:
         self.norm = _layer_norm(weights.under("merger.norm"))
         self.up, self.down = _linear(weights, "merger.linear_fc1"), _linear(weights, "merger.linear_fc2")
 
-    def encode(self, patches: Tensor, grid: tuple[int, int], adapter: Modality | None) -> Generator[None, None, Tensor]:
+    def encode(
+        self, patches: Tensor, grid: tuple[int, int], adapter: AdapterKey | None
+    ) -> Generator[None, None, Tensor]:
         """Yields between blocks, so that other work can go in between. `grid` is the rows and columns of patches."""
         residual, angles = self._place(grid)
         update = self.embed(patches.to(self.ops.dtype))

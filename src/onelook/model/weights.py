@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from onelook.checkpoint import Adapter, Checkpoint, Modality, TensorView
+from onelook.checkpoint import Adapter, AdapterKey, Checkpoint, TensorView
 from onelook.ops.interface import Matrix, Ops
 
 
@@ -15,10 +15,10 @@ class Linear:
     """Projections that share an input, side by side. The base weights serve every adapter, so none is merged in."""
 
     matrix: Matrix
-    loras: Mapping[Modality | None, tuple[Tensor, Tensor]]
+    loras: Mapping[AdapterKey | None, tuple[Tensor, Tensor]]
     views: list[TensorView]
 
-    def __call__(self, x: Tensor, adapter: Modality | None) -> Tensor:
+    def __call__(self, x: Tensor, adapter: AdapterKey | None) -> Tensor:
         out = self.matrix(x)
         if adapter in self.loras:
             down, up = self.loras[adapter]
@@ -56,7 +56,7 @@ class Weights:
         views = [tensors[f"{module}.weight"] for module in modules]
         biases = [tensors[f"{module}.bias"].tensor() for module in modules if f"{module}.bias" in tensors]
         bias = torch.cat(biases) if biases else None
-        loras: dict[Modality | None, tuple[Tensor, Tensor]] = {
+        loras: dict[AdapterKey | None, tuple[Tensor, Tensor]] = {
             modality: self._joined_lora(adapter, modules)
             for modality, adapter in self.checkpoint.adapters.items()
             if any(module in adapter.modules for module in modules)

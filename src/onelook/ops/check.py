@@ -145,9 +145,9 @@ def _attend_all(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
     return [ops.attend_all(*x.values(_PATCHES, 3, sizes.vision_heads, sizes.vision_head_size).unbind(1))]
 
 
-def _remember(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
+def _write_kv_cache(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
     cache, (keys, values) = x.cache(sizes), x.values(x.tokens, 2, sizes.key_heads, sizes.head_size).unbind(1)
-    ops.remember(keys.contiguous(), values, cache, x.batch)
+    ops.write_kv_cache(keys.contiguous(), values, cache, x.batch)
     return cache
 
 
@@ -180,7 +180,7 @@ CASES: dict[str, Callable[[Ops, Inputs, Sizes], Sequence[Tensor] | Iterator[Tens
     "gate": _gate,
     "rotate": _rotate,
     "attend_all": _attend_all,
-    "remember": _remember,
+    "write_kv_cache": _write_kv_cache,
     "attend": _attend,
     "delta_net": _delta_net,
     "outputs": _outputs,

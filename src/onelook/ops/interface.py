@@ -93,7 +93,7 @@ class Ops(Protocol):
     def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Attention of every patch to every patch, on `[patches, heads, size]`, never holding all scores."""
 
-    def remember(self, keys: Tensor, values: Tensor, cache: KeyValues, batch: Batch) -> None:
+    def write_kv_cache(self, keys: Tensor, values: Tensor, cache: KeyValues, batch: Batch) -> None:
         """Write the batch's keys and values to their rows."""
 
     def attend(self, queries: Tensor, cache: KeyValues, batch: Batch) -> Tensor:

@@ -71,7 +71,7 @@ class ReferenceOps:
     def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         return _attention(queries, keys, values, causal=False)
 
-    def remember(self, keys: Tensor, values: Tensor, cache: KeyValues, batch: Batch) -> None:
+    def write_kv_cache(self, keys: Tensor, values: Tensor, cache: KeyValues, batch: Batch) -> None:
         rows = self._index(batch.rows)
         cache.keys[rows] = keys
         cache.values[rows] = values

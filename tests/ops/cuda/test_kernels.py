@@ -70,8 +70,8 @@ def test_attention_on_a_ragged_padded_tree(ops):
         pool[sorted(set(range(ROWS)) - (set(batch.contexts) - set(batch.rows)))] = torch.nan
     copy, (placed, tokens) = KeyValues(*(pool.float().clone() for pool in cache)), padded(batch, *cache)
     keys, values = random(2, sum(LENGTHS), 2, 16, dtype=ops.dtype)
-    ops.remember(with_nan(keys, tokens), with_nan(values, tokens), cache, placed)
-    PLAIN.remember(keys.float(), values.float(), copy, batch)
+    ops.write_kv_cache(with_nan(keys, tokens), with_nan(values, tokens), cache, placed)
+    PLAIN.write_kv_cache(keys.float(), values.float(), copy, batch)
     torch.testing.assert_close(torch.stack(cache).float(), torch.stack(copy), atol=0, rtol=0, equal_nan=True)
 
     queries = 3 * random(sum(LENGTHS), 4, 16, dtype=ops.dtype)

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
-from onelook.checkpoint import Checkpoint, Modality
+from onelook.checkpoint import AdapterKey, Checkpoint
 from onelook.checkpoint.adapter import WEIGHTS, adapter_folders
 from onelook.checkpoint.files import read_optional_json
 from onelook.protocol.errors import SetupError
@@ -89,7 +89,7 @@ class Processor:
 class Reference:
     """One model in memory: the base, with the adapter for `modality` if there is one."""
 
-    def __init__(self, checkpoint: Checkpoint, modality: Modality | None, dtype: str, device: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, modality: AdapterKey | None, dtype: str, device: str) -> None:
         folders = adapter_folders(checkpoint.sources[-1].folder)
         adapter = (folders.get(modality) or folders[None]) if modality in checkpoint.adapters else None
         has_tower = _fits_whole_model(adapter) if adapter else checkpoint.config.vision is not None

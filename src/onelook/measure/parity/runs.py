@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from onelook.checkpoint import Checkpoint, Modality
+from onelook.checkpoint import AdapterKey, Checkpoint
 from onelook.engine import tree
 from onelook.engine.engine import Engine
 from onelook.measure.outcomes import distribution
@@ -85,7 +85,7 @@ class Examiner:
 
     def run(self, cases: Cases, dtype: str, device: str, tell: Callable[[str], None]) -> Run:
         run = Run()
-        modalities: tuple[Modality | None, ...] = (None, "text", "multimodal")
+        modalities: tuple[AdapterKey | None, ...] = (None, "text", "multimodal")
         for modality in modalities:
             chats = {} if modality else cases.generations
             requests = {name: x for name, x in cases.decisions.items() if self._adapter(x) == modality}
@@ -102,7 +102,7 @@ class Examiner:
             free_memory()
         return run
 
-    def _adapter(self, request: Request) -> Modality | None:
+    def _adapter(self, request: Request) -> AdapterKey | None:
         return ("multimodal" if request.images else "text") if self._checkpoint.adapters else None
 
     def _decide(self, reference: Reference, name: str, request: Request, run: Run) -> None:

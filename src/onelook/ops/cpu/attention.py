@@ -18,10 +18,10 @@ from onelook.ops.cpu.elementwise import inverse_norm
 from onelook.ops.cpu.hardware import LANES
 from onelook.ops.cpu.int16 import NORM
 from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine, workspace
-from onelook.ops.cpu.shares import counter, take_one
 from onelook.ops.cpu.simd import ahead, exp2, get, larger, load, prefetch, put, rough_exp2, row, smaller, splat
 from onelook.ops.cpu.transpose import transpose
 from onelook.ops.cpu.words import add_products, in_integers, integer_sums, values_per_word, word
+from onelook.ops.cpu.work_queue import counter, take_one
 
 QUERIES = 256
 ROWS = 8 if LANES == 32 else 6

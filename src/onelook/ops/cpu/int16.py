@@ -16,10 +16,10 @@ from onelook.ops.cpu.hardware import LANES
 from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine, workspace
 from onelook.ops.cpu.products import MappedMatrix
 from onelook.ops.cpu.results import result
-from onelook.ops.cpu.shares import counter, take
 from onelook.ops.cpu.simd import ahead, get, lane_sum, load, prefetch, put, row, splat
 from onelook.ops.cpu.transpose import transpose
 from onelook.ops.cpu.words import add_integer_products, integer_sums, integer_words
+from onelook.ops.cpu.work_queue import counter, take
 
 NORM = 32000
 BLOCK = 256

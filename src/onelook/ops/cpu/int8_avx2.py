@@ -19,7 +19,6 @@ from onelook.ops.cpu import rotation
 from onelook.ops.cpu.hardware import LANES, has
 from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine, workspace
 from onelook.ops.cpu.results import result
-from onelook.ops.cpu.shares import counter, take
 from onelook.ops.cpu.simd import (
     ahead,
     forget_loads,
@@ -36,6 +35,7 @@ from onelook.ops.cpu.simd import (
     splat,
 )
 from onelook.ops.cpu.words import add_byte_products, byte_sums, byte_words, integer_words
+from onelook.ops.cpu.work_queue import counter, take
 
 GROUP = 4 * LANES
 """It is one vector of words. Word `i` holds the channels `i`, `LANES + i` and so on."""

@@ -31,7 +31,7 @@ class CudaOps(ReferenceOps):
 
     @property
     def pads_tokens(self) -> bool:
-        return self.plain.isdisjoint({"remember", "attend", "delta_net", "outputs"})
+        return self.plain.isdisjoint({"write_kv_cache", "attend", "delta_net", "outputs"})
 
     @property
     def pads_patches(self) -> bool:
@@ -68,7 +68,7 @@ class CudaOps(ReferenceOps):
         count = torch.full((1,), len(keys), device=self.device) if self._patch_count is None else self._patch_count
         return attention.attend_all(queries, keys, values, count)
 
-    def remember(self, keys: Tensor, values: Tensor, cache: KeyValues, batch: Batch) -> None:
+    def write_kv_cache(self, keys: Tensor, values: Tensor, cache: KeyValues, batch: Batch) -> None:
         placed = self._placed(batch, *cache)
         for x, pool in zip((keys, values), cache, strict=True):
             elementwise.scatter(x, placed.address(pool), placed.tables.rows)
