@@ -25,5 +25,5 @@ lint: .venv/dev
 	touch $@
 
 .venv/dev: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/python -m pip install --quiet --group dev --editable ".[parity,ray]"
+	$(BIN)/python -m pip install --quiet --group dev --editable ".[browser,mcp,parity,plot,ray]"
 	touch $@
