@@ -13,6 +13,7 @@ from onelook.protocol.errors import (
 )
 
 if TYPE_CHECKING:
+    from onelook.client import Client, connect
     from onelook.engine.engine import Engine
     from onelook.engine.generation import Generation
     from onelook.engine.loading import load
@@ -25,6 +26,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "Choice",
+    "Client",
     "Completion",
     "CuaForm",
     "CuaOption",
@@ -39,12 +41,14 @@ __all__ = [
     "Response",
     "Score",
     "SetupError",
+    "connect",
     "load",
 ]
 
 # Imported on first use, so that `import onelook` costs neither PyTorch nor pydantic.
 _HOMES = {
     "Choice": "protocol.questions",
+    "Client": "client",
     "Completion": "protocol.chat",
     "CuaForm": "protocol.questions",
     "CuaOption": "protocol.questions",
@@ -54,6 +58,7 @@ _HOMES = {
     "Noul": "protocol.questions",
     "Response": "protocol.answers",
     "Score": "protocol.questions",
+    "connect": "client",
     "load": "engine.loading",
 }
 

@@ -106,7 +106,7 @@ def test_people_get_bars_under_each_files_name(loads):
     [
         (["text.json", "broken.json"], "broken.json: questions.q.criteria: this field is required"),
         (["missing.json"], "missing.json: No such file"),
-        (["shots/shot.png"], "pass it with --image"),
+        (["shots/shot.png"], "this is an image"),
         ([], "standard input: the request is empty"),
         (["--image", "cut.png", "--ask", "?"], "cut.png: the image is damaged"),
         (["--image", "none.png", "--ask", "?"], "cannot read the image 'none.png'"),

@@ -10,9 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from onelook.cli.options import ModelOptions, import_engine, with_model_options
+from onelook.cli import remote
+from onelook.cli.options import KeyFlag, ModelOptions, UrlFlag, import_engine, with_model_options
+from onelook.cli.request_files import naming as naming
+from onelook.cli.request_files import questions_from_flags
+from onelook.cli.request_files import read_body as read_body
+from onelook.cli.request_files import read_requests as read_requests
 from onelook.cli.terminal import say
-from onelook.protocol.errors import RequestError, SetupError
+from onelook.protocol.errors import SetupError
 
 if TYPE_CHECKING:
     from onelook.cli.client import Client
@@ -37,10 +42,8 @@ def decide(
     option: Annotated[list[str] | None, _flag("An option to choose among. Repeat it.")] = None,
     level: Annotated[list[str] | None, _flag("A level of a score, lowest first. Repeat it.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON response a line.")] = False,
-    url: Annotated[str | None, typer.Option(help="Ask the server there; load no model.", show_default=False)] = None,
-    api_key: Annotated[
-        str | None, typer.Option(envvar="ONELOOK_API_KEY", help="That server's key.", show_default=False)
-    ] = None,
+    url: UrlFlag = None,
+    api_key: KeyFlag = None,
 ) -> None:
     """Answer questions about a screenshot or a text."""
     from onelook.cli.bars import show_response
@@ -49,8 +52,10 @@ def decide(
         if files:
             raise SetupError("give request files, or --image, --state and --ask, but not both")
         requests = [("", _from_flags(image or [], state, ask or [], option or [], level or []))]
+    elif not files and sys.stdin.isatty():
+        raise SetupError("give a request file, or try: shot.png --ask 'Save it' --option Save --option Cancel")
     else:
-        requests = read_requests(files or [])
+        requests = read_requests(files or ["-"])
     if url is None:
         import_engine()
         _check_images(requests)
@@ -64,29 +69,6 @@ def decide(
                 show_response(response, request.questions, heading=name if len(requests) > 1 else "")
 
 
-def read_requests(files: list[str]) -> list[tuple[str, "Request"]]:
-    """Every file's name and request, all checked before a model loads. `-`, or no file at all, is standard input."""
-    from onelook.protocol.wire import parse_request
-
-    if not files and sys.stdin.isatty():
-        raise SetupError("give a request file, or try: --image shot.png --ask 'Save it' --option Save --option Cancel")
-    requests = []
-    for file in files or ["-"]:
-        name = "standard input" if file == "-" else file
-        with naming(name):
-            requests.append((name, parse_request(read_body(file), folder=Path(file).parent)))
-    return requests
-
-
-def read_body(file: str) -> bytes:
-    if Path(file).suffix.lower() in (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp"):
-        raise RequestError("this is an image, not a request: pass it with --image, and a question with --ask")
-    try:
-        return sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
-    except OSError as error:
-        raise RequestError(error.strerror or str(error)) from None
-
-
 def _from_flags(
     paths: list[Path], state: str | None, asks: list[str], options: list[str], levels: list[str]
 ) -> "Request":
@@ -96,15 +78,7 @@ def _from_flags(
 
     if not paths and state is None:
         raise SetupError("give something to decide about: --image FILE or --state TEXT")
-    if not (asks or options or levels):
-        raise SetupError("give a question: --ask TEXT, and --option for each possible answer")
-    if options and levels:
-        raise SetupError("give --option for a choice or --level for a score, but not both")
-    kind = "choice" if options else "score" if levels else "noul"
-    questions = {
-        f"q{number}": {"type": kind, "instructions": ask, "criteria": options or levels or None}
-        for number, ask in enumerate(asks or [""], 1)
-    }
+    questions = questions_from_flags(asks, options, levels)
     body = to_json_values({"state": state, "questions": questions}, {})
     images = {str(path): Image(path) for path in paths}
     attachments = [Attachment(image, image.reference, (name,)) for name, image in images.items()]
@@ -132,8 +106,8 @@ def _answerer(
         with options.load(warm_up=False) as engine:
             yield functools.partial(decide_with_progress, engine)
         return
-    with connect(options, url, api_key) as (client, _):
-        yield client.decide
+    with remote.connect(options, url, api_key) as (client, _):
+        yield lambda request: client.submit(request).result()
 
 
 @contextmanager
@@ -141,18 +115,9 @@ def connect(options: ModelOptions, url: str, api_key: str | None) -> Iterator[tu
     """A client and its server's health. It says on stderr which model answers."""
     from onelook.cli.client import Client
 
-    if options != ModelOptions():
+    if options.given:
         raise SetupError("with --url the server's own model answers, so the model options cannot apply")
     with Client(url, api_key) as client:
         health = client.health()
         say(f"{health.get('model')} at {client.url}" + (f"\n{health['x_notice']}" if "x_notice" in health else ""))
         yield client, health
-
-
-@contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Say which file a faulty request came from."""
-    try:
-        yield
-    except RequestError as error:
-        raise RequestError(f"{name}: {error}" if name else str(error)) from None
