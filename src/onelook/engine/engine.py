@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from onelook.checkpoint import AdapterKey, Checkpoint
 from onelook.engine.encoding import Encoding
 from onelook.engine.generation import Emit, Generation, Writer
+from onelook.engine.info import Info, Stats
 from onelook.engine.jobs import Job, Tally, timed
 from onelook.engine.worker import Worker
 from onelook.prompt.images import ImageReader, Picture
@@ -18,51 +19,14 @@ from onelook.prompt.prompts import Plan, Prompter
 from onelook.prompt.recipes import NAMES, make_recipe
 from onelook.protocol.answers import ImageSize, Response, Usage, answer
 from onelook.protocol.chat import Chat, Completion, Sampling, build_chat
-from onelook.protocol.content import Content
+from onelook.protocol.decider import Decider
 from onelook.protocol.errors import OnelookError, RequestError, SetupError
 from onelook.protocol.image import Image
-from onelook.protocol.questions import CuaForm, Question
-from onelook.protocol.request import Attachment, Request, build_request
+from onelook.protocol.request import Attachment, Request
 from onelook.protocol.schema import at
 
 
-@dataclass(frozen=True)
-class Info:
-    """Which weights answer, where and how. `names` are the models that a response can name."""
-
-    model: str
-    names: tuple[str, ...]
-    notice: str | None
-    recipe: str | None
-    device: str
-    dtype: str
-    threads: int
-    sees_images: bool
-    reference: bool = False
-    fingerprint: str = ""
-    """Differs with the weights, the recipe, the precision and the limit on an image's size."""
-
-    def __str__(self) -> str:
-        adapters = " and ".join(name.rpartition(":")[2] for name in self.names)
-        adapters = f" ({adapters})" if len(self.names) > 1 else ""
-        threads = f", {self.threads} thread{'s' * (self.threads > 1)}" if self.device == "cpu" else ""
-        line = f"{self.model}{adapters} on {self.device}{threads}, in {self.dtype}" + ", plain path" * self.reference
-        return f"{line}\n{self.notice}" if self.notice else line
-
-
-@dataclass(frozen=True)
-class Stats:
-    """Totals since the model was loaded, and the present state of the queue and the cache."""
-
-    passes: int
-    tokens_computed: int
-    images_encoded: int
-    rows_projected: int
-    waiting: int
-    cache_bytes: int
-
-
-class Engine:
+class Engine(Decider):
     """A loaded model, made by `onelook.load`. It is safe to share between threads, whose requests then share passes."""
 
     def __init__(
@@ -83,21 +47,9 @@ class Engine:
         self.base_model = self._writer.model
         """The name of the weights that generate."""
 
-    def decide(
-        self,
-        state: Content,
-        questions: Mapping[str, Question | Mapping[str, Any]],
-        *,
-        cua: CuaForm | Mapping[str, Any] | None = None,
-    ) -> Response:
-        """Answer every question about the state: an `Image`, text, JSON values, or a mix."""
-        future = self.submit(build_request(state, questions, cua))
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # after an interrupt
-
-    def submit(self, request: Request, progress: Callable[[float], None] | None = None) -> Future[Response]:
+    def submit(
+        self, request: Request, progress: Callable[[float], None] | None = None, *, tenant: str = ""
+    ) -> Future[Response]:
         """Check and queue a request. Cancelling the future drops its work, but what is finished stays cached.
 
         Images are decoded and prompts built on the calling thread. `progress` is called on the model's, from 0 to 1.
@@ -128,7 +80,7 @@ class Engine:
         chat = build_chat(prompt, Sampling.parse(settings), images, system=system, think=think, raw=raw)
         return Generation(lambda emit: self.submit_chat(chat, emit))
 
-    def submit_chat(self, chat: Chat, emit: Emit | None = None) -> Future[Completion]:
+    def submit_chat(self, chat: Chat, emit: Emit | None = None, *, tenant: str = "") -> Future[Completion]:
         """As `submit`, for a generation. `emit` is called on the model's thread with each piece of text."""
         self._worker.check_room()
         tally = Tally()

@@ -1,14 +1,19 @@
 """From a model's name to a running `Engine`."""
 
+import functools
+import inspect
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import ParamSpec
 
 import torch
 
-from onelook.checkpoint import open_checkpoint
+from onelook.checkpoint import Checkpoint, open_checkpoint
 from onelook.checkpoint.fingerprint import fingerprint
-from onelook.engine.engine import Engine, Info
+from onelook.engine.engine import Engine
+from onelook.engine.info import Info
+from onelook.engine.options import LoadOptions
 from onelook.engine.plain import PlainRunner
 from onelook.engine.pools import Pools
 from onelook.engine.scheduler import Scheduler
@@ -24,9 +29,13 @@ from onelook.prompt import recipes
 from onelook.prompt.images import ImageReader
 from onelook.prompt.prompts import Prompter
 from onelook.protocol.errors import SetupError
-from onelook.protocol.limits import DEFAULT_MAX_PIXELS, MAX_PROMPT_TOKENS, MAX_REQUEST_TOKENS
+from onelook.protocol.limits import MAX_PROMPT_TOKENS
+
+P = ParamSpec("P")
+Loader = Callable[[LoadOptions], Engine]
 
 CACHE_SIZE = 512 * 2**20
+SMALLEST_CACHE_SIZE = 16 * 2**20
 SLICE_TOKENS = 2048
 SHARED_CPU_SLICE_TOKENS = 512
 """Where requests queue, short slices let a short one in sooner. A GPU is fast enough without them."""
@@ -35,70 +44,79 @@ SLICE_STATE_BYTES = 600 * 2**20
 """For the states that one pass may add: a dozen of the 4B's."""
 
 
-def load(
-    model: str | Path | None = None,
-    *,
-    adapter: str | Path | None = None,
-    recipe: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
-    threads: int | None = None,
-    reference: bool = False,
-    max_pixels: int = DEFAULT_MAX_PIXELS,
-    max_prompt_tokens: int = MAX_PROMPT_TOKENS,
-    max_request_tokens: int = MAX_REQUEST_TOKENS,
-    cache_size: int | None = None,
-    slice_tokens: int | None = None,
-    max_waiting: int | None = None,
-    warm_up: bool = True,
-) -> Engine:
+def _taking_options(options: Callable[P, LoadOptions]) -> Callable[[Loader], Callable[P, Engine]]:
+    """Gives a function of `LoadOptions` their fields as its arguments, for editors and type checkers too."""
+
+    def decorate(loader: Loader) -> Callable[P, Engine]:
+        @functools.wraps(loader)
+        def call(*arguments: P.args, **named: P.kwargs) -> Engine:
+            return loader(options(*arguments, **named))
+
+        call.__signature__ = inspect.signature(options).replace(return_annotation=Engine)  # type: ignore[attr-defined]
+        return call
+
+    return decorate
+
+
+@_taking_options(LoadOptions)
+def load(options: LoadOptions) -> Engine:
     """Load a model by name, Hub id or folder: Cua-S1 by default. `docs/python.md` describes each argument."""
-    check_choices(device, dtype)
-    _check_at_least(0, max_pixels=max_pixels, cache_size=cache_size)
-    _check_at_least(1, threads=threads, slice_tokens=slice_tokens, max_waiting=max_waiting)
-    _check_at_least(1, max_prompt_tokens=max_prompt_tokens, max_request_tokens=max_request_tokens)
-    if recipe is not None:
-        recipes.check_name(recipe)
-    checkpoint = open_checkpoint(model, adapter)
+    check_choices(options.device, options.dtype)
+    if options.recipe is not None:
+        recipes.check_name(options.recipe)
+    checkpoint = open_checkpoint(options.model, options.adapter)
     config, preprocessing = checkpoint.config, checkpoint.preprocessing
-    reader = ImageReader(config.vision, preprocessing, max_pixels) if config.vision and preprocessing else None
+    reader = ImageReader(config.vision, preprocessing, options.max_pixels) if config.vision and preprocessing else None
 
     def start() -> tuple[Runner, Info]:
         parameters = sum(math.prod(view.shape) for view in checkpoint.weights.values())
         stored = sum(view.nbytes for view in checkpoint.weights.values())
         sizes = op_sizes(config)
-        ops = select_ops(device, dtype, threads=threads, reference=reference, parameters=parameters, sizes=sizes)
+        ops = select_ops(
+            options.device,
+            options.dtype,
+            threads=options.threads,
+            reference=options.reference,
+            parameters=parameters,
+            sizes=sizes,
+        )
         if ops.device.type == "cpu":
-            checkpoint.check_memory(1.2 if dtype == "int8" else min(ops.dtype.itemsize, stored / parameters))
+            checkpoint.check_memory(1.2 if options.dtype == "int8" else min(ops.dtype.itemsize, stored / parameters))
         built = GraphedModel(checkpoint, ops) if isinstance(ops, Recordable) else Model(checkpoint, ops)
-        if warm_up:
+        if options.warm_up:
             built.pack()
             warm(built, max(checkpoint.adapters, key=len, default=None))
-        tokens = slice_tokens or (SHARED_CPU_SLICE_TOKENS if max_waiting and ops.device.type == "cpu" else SLICE_TOKENS)
-        capacity = CACHE_SIZE if cache_size is None else cache_size
-        runner = PlainRunner(built, tokens) if reference else _scheduler(built, tokens, capacity)
+        tokens = options.slice_tokens or (
+            SHARED_CPU_SLICE_TOKENS if options.max_waiting and ops.device.type == "cpu" else SLICE_TOKENS
+        )
+        capacity = _usual_cache_size(checkpoint) if options.cache_size is None else options.cache_size
+        runner = PlainRunner(built, tokens) if options.reference else _scheduler(built, tokens, capacity)
         return runner, Info(
             model=checkpoint.name,
             names=tuple(adapter.name for adapter in checkpoint.adapters.values()) or (checkpoint.name,),
             notice=checkpoint.notice,
-            recipe=recipe or checkpoint.recipe,
+            recipe=options.recipe or checkpoint.recipe,
             device=str(ops.device),
             dtype=ops.precision,
             threads=torch.get_num_threads(),
             sees_images=reader is not None and list(checkpoint.adapters) != ["text"],
-            reference=reference,
-            fingerprint=fingerprint(checkpoint, recipe or checkpoint.recipe, ops.precision, reader and reader.most),
+            reference=options.reference,
+            fingerprint=fingerprint(
+                checkpoint, options.recipe or checkpoint.recipe, ops.precision, reader and reader.most
+            ),
         )
 
-    # The model is built on the thread that will run it: a second team of OpenMP threads would slow the first.
+    # The model is built on the thread that will run it: a second team of OpenMP options.threads would slow the first.
     thread = ThreadPoolExecutor(1, thread_name_prefix="onelook", initializer=torch.set_grad_enabled, initargs=(False,))
     starting = thread.submit(start)
-    prompter = Prompter(checkpoint.tokenizer(), config, max_prompt_tokens)
+    prompter = Prompter(checkpoint.tokenizer(), config, options.max_prompt_tokens)
     try:
         runner, info = starting.result()
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise SetupError(f"{checkpoint.name} does not fit in the memory that is free on this device") from error
-    return Engine(checkpoint, info, Worker(thread, runner, max_waiting), prompter, reader, max_request_tokens)
+    return Engine(
+        checkpoint, info, Worker(thread, runner, options.max_waiting), prompter, reader, options.max_request_tokens
+    )
 
 
 def _scheduler(model: Model, slice_tokens: int, cache_size: int) -> Scheduler:
@@ -113,7 +131,6 @@ def _scheduler(model: Model, slice_tokens: int, cache_size: int) -> Scheduler:
     return Scheduler(model, pools, bounds, cache_size)
 
 
-def _check_at_least(least: int, **options: int | None) -> None:
-    for name, value in options.items():
-        if value is not None and (not isinstance(value, int) or value < least):
-            raise SetupError(f"{name} must be a whole number of at least {least}, not {value!r}")
+def _usual_cache_size(checkpoint: Checkpoint) -> int:
+    """Only recent screenshots come back. A small model's are small, and would pile up in a large cache for hours."""
+    return min(CACHE_SIZE, max(SMALLEST_CACHE_SIZE, checkpoint.memory_needed() // 4))
