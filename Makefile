@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: .venv/core
 	$(BIN)/onelook demo
@@ -16,6 +16,9 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bench: .venv/bench
+	$(BIN)/python -m benchmarks.peers $(BENCH)
+
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade "pip>=25.1"
@@ -25,5 +28,9 @@ lint: .venv/dev
 	touch $@
 
 .venv/dev: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/python -m pip install --quiet --group dev --editable ".[browser,mcp,parity,plot,ray]"
+	$(BIN)/python -m pip install --quiet --group dev --editable ".[browser,eval,mcp,parity,plot,ray,train]"
+	touch $@
+
+.venv/bench: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet --group bench --editable ".[parity]"
 	touch $@

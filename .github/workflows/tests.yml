@@ -37,5 +37,5 @@ jobs:
           cd "$RUNNER_TEMP"
           onelook demo
       - name: Install the test tools
-        run: python -m pip install --editable ".[browser,mcp,parity,plot]" --group dev
+        run: python -m pip install --editable ".[browser,eval,mcp,parity,plot,train]" --group dev
       - run: python -m pytest
