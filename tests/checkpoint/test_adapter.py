@@ -98,7 +98,7 @@ def test_no_tensor_is_left_unused(base, adapter, refusal, name):
 
 
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
-@pytest.mark.parametrize("module", ["lm_head", "embed_tokens", "patch_embed.proj"])
+@pytest.mark.parametrize("module", ["embed_tokens", "patch_embed.proj"])
 def test_lora_outside_the_linear_layers_is_refused(base, tmp_path, refusal, module):
     write_adapter(base, tmp_path / "lora", "multimodal", target_modules=["q_proj", module])
     assert f"{module} is not supported" in refusal(base, tmp_path / "lora")

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from tokenizers import Tokenizer
 from onelook.checkpoint import memory, open_checkpoint
 from onelook.protocol.errors import CheckpointError, SetupError
 from support.checkpoints import CHAT_TEMPLATE, write_json
-from support.edits import edited_json, set_field
+from support.edits import LORA, SHARDS, edited_json, set_field
 
 SETTINGS = "adapter_config.json"
 
@@ -65,6 +66,44 @@ def test_an_adapter_in_the_models_own_folder_is_not_overlooked(base, adapter):
     assert list(open_checkpoint(base).adapters) == ["text"]
 
 
+def test_adapter_none_opens_the_base_alone(checkpoint, base, adapter, caplog):
+    shutil.copytree(adapter / "text", base, dirs_exist_ok=True)
+    assert open_checkpoint(base).adapters and "pass --adapter none" in caplog.text
+    assert not open_checkpoint(base, "none").adapters
+    alone = open_checkpoint(adapter, "none")
+    assert (alone.folder, alone.adapters) == (checkpoint / "base", {})
+
+
+def test_an_adapter_beside_a_config_without_weights_is_told_its_flag(base, adapter, refusal):
+    shutil.copy(base / "config.json", adapter / "text")
+    assert "pass it as --adapter" in refusal(adapter / "text")
+    assert list(open_checkpoint(adapter=adapter / "text").adapters) == ["text"]
+
+
+@pytest.mark.parametrize("file", [f"base/{SHARDS[1]}", f"adapter/text/{LORA}"])
+def test_a_weight_file_that_is_written_to_is_noticed_for_good(base, adapter, file):
+    path = base.parent / file
+    checkpoint, before = open_checkpoint(base, adapter), path.stat()
+    checkpoint.check_unchanged()
+    with path.open("r+b") as handle:
+        handle.seek(-2, os.SEEK_END)
+        handle.write(b"\1\1")
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match=f"{path.name} of base\\+adapter was changed while it was in use"):
+            checkpoint.check_unchanged()
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows does not let an open file be replaced")
+def test_replacing_or_deleting_a_weight_file_leaves_the_open_one_as_it_was(base):
+    checkpoint = open_checkpoint(base)
+    before = {name: view.sha256() for name, view in checkpoint.weights.items()}
+    (base / SHARDS[0]).replace(base / SHARDS[1])
+    shutil.rmtree(base)
+    checkpoint.check_unchanged()
+    assert {name: view.sha256() for name, view in checkpoint.weights.items()} == before
+
+
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
@@ -112,14 +151,23 @@ def test_a_tokenizer_larger_than_the_embedding_is_refused(base):
         open_checkpoint(base).tokenizer()
 
 
-def test_the_chat_template_is_found_where_older_versions_kept_it(base):
+def test_the_chat_template_is_read_at_once_and_found_where_older_versions_kept_it(base):
     checkpoint = open_checkpoint(base)
-    assert checkpoint.chat_template() == CHAT_TEMPLATE
     (base / "chat_template.jinja").unlink()
+    assert checkpoint.chat_template() == CHAT_TEMPLATE
     with pytest.raises(CheckpointError, match="has no chat template"):
-        checkpoint.chat_template()
+        open_checkpoint(base).chat_template()
     set_field(base / "tokenizer_config.json", "chat_template", "inline")
-    assert checkpoint.chat_template() == "inline"
+    assert open_checkpoint(base).chat_template() == "inline"
+
+
+def test_no_small_file_is_read_after_opening(base):
+    write_json(base / "generation_config.json", {"eos_token_id": 3})
+    checkpoint = open_checkpoint(base)
+    before = checkpoint.tokenizer().to_str(), checkpoint.stop_token_ids()
+    for path in base.glob("*.json"):
+        path.write_text("overwritten")
+    assert (checkpoint.tokenizer().to_str(), checkpoint.stop_token_ids()) == before
 
 
 def test_generation_stops_on_the_end_of_a_document_and_of_a_turn(base, oracle):
@@ -140,8 +188,11 @@ def test_too_little_memory_says_what_to_do(base, oracle, tmp_path, monkeypatch):
     checkpoint.check_memory(4)
     limit.write_text(json.dumps(2 * weights))
     checkpoint.check_memory(2)
-    with pytest.raises(SetupError, match="pass --dtype bfloat16"):
+    with pytest.raises(SetupError, match=r"pass --dtype bfloat16 .* or --dtype int8"):
         checkpoint.check_memory(4)
     limit.write_text(json.dumps(2 * weights - 1))
+    with pytest.raises(SetupError, match="available: pass --dtype int8"):
+        checkpoint.check_memory(2)
+    limit.write_text(json.dumps(weights))
     with pytest.raises(SetupError, match="available: close other programs"):
         checkpoint.check_memory(2)

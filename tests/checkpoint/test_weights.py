@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from onelook.checkpoint import Faults, open_checkpoint
+from onelook.checkpoint import BrokenCheckpointError, open_checkpoint
 from support.edits import (
     INDEX,
     LORA,
@@ -65,7 +65,7 @@ def test_every_faulty_tensor_of_base_and_adapter_is_in_one_report(base, adapter)
         tensors[OTHER_NORM] = torch.zeros(64, dtype=torch.int8)
     with edited_tensors(adapter / "text" / LORA) as tensors:
         del tensors["base_model.model.model.layers.0.mlp.up_proj.lora_B.weight"]
-    with pytest.raises(Faults) as caught:
+    with pytest.raises(BrokenCheckpointError) as caught:
         open_checkpoint(base, adapter)
     assert len(caught.value.faults) == 5
     for cause in (
@@ -81,7 +81,7 @@ def test_every_faulty_tensor_of_base_and_adapter_is_in_one_report(base, adapter)
 def test_a_long_report_is_cut_short_only_in_the_message(base):
     with edited_weights(base) as tensors:
         rename(tensors, lambda name: None if "visual" in name else name)
-    with pytest.raises(Faults, match="and 21 more, which `onelook inspect` lists") as caught:
+    with pytest.raises(BrokenCheckpointError, match="and 21 more, which `onelook inspect` lists") as caught:
         open_checkpoint(base)
     assert len(caught.value.faults) == 33
 

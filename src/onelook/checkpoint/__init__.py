@@ -1,18 +1,19 @@
 """Find, check and map configs, weights and adapters. Nothing here imports torch until a tensor is asked for."""
 
 from onelook.checkpoint.adapter import Adapter, AdapterKey, Lora
-from onelook.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from onelook.checkpoint.checkpoint import Checkpoint
 from onelook.checkpoint.config import Config, TextConfig, VisionConfig
-from onelook.checkpoint.faults import Faults
+from onelook.checkpoint.faults import BrokenCheckpointError
+from onelook.checkpoint.opening import open_checkpoint
 from onelook.checkpoint.preprocessing import Preprocessing
 from onelook.checkpoint.tensor_file import TensorView
 
 __all__ = [
     "Adapter",
     "AdapterKey",
+    "BrokenCheckpointError",
     "Checkpoint",
     "Config",
-    "Faults",
     "Lora",
     "Preprocessing",
     "TensorView",

@@ -8,15 +8,23 @@ from typing import Literal
 
 from onelook.checkpoint.faults import refuse
 from onelook.checkpoint.files import file_in
-from onelook.checkpoint.inventory import Shapes, by_plain_name, differences, is_visual, linear_modules, split_prefix
-from onelook.checkpoint.lora_settings import SETTINGS, LoraSettings, read_settings
+from onelook.checkpoint.inventory import (
+    HEAD,
+    Shapes,
+    by_plain_name,
+    differences,
+    is_visual,
+    linear_modules,
+    split_prefix,
+)
+from onelook.checkpoint.lora_settings import MERGE, SETTINGS, UNTIE_AND_MERGE, LoraSettings, read_settings
 from onelook.checkpoint.tensor_file import TensorView, read_tensor_file
 from onelook.checkpoint.weights import is_needed, refuse_other_formats
 from onelook.protocol.errors import CheckpointError
 
 AdapterKey = Literal["text", "multimodal"]
 """Which of a checkpoint's adapters answers: the one for text states, or the one for screenshots."""
-MODALITIES: tuple[AdapterKey, ...] = ("text", "multimodal")
+ADAPTER_KEYS: tuple[AdapterKey, ...] = ("text", "multimodal")
 WEIGHTS = "adapter_model.safetensors"
 
 
@@ -41,7 +49,7 @@ class Adapter:
 
 def adapter_folders(folder: Path) -> dict[AdapterKey | None, Path]:
     """`text/` and `multimodal/`, whichever are there; or, under `None`, a lone adapter. Empty if it holds none."""
-    nested: dict[AdapterKey | None, Path] = {m: folder / m for m in MODALITIES if (folder / m).is_dir()}
+    nested: dict[AdapterKey | None, Path] = {m: folder / m for m in ADAPTER_KEYS if (folder / m).is_dir()}
     if not (folder / SETTINGS).exists():
         return nested if any((path / SETTINGS).exists() for path in nested.values()) else {}
     if any((path / SETTINGS).exists() for path in nested.values()):
@@ -49,16 +57,19 @@ def adapter_folders(folder: Path) -> dict[AdapterKey | None, Path]:
     return {None: folder}
 
 
-def read_loras(folder: Path, base: Shapes, vision_only: bool) -> tuple[dict[str, Lora], AdapterKey]:
-    """The adapter's modules, and the modality of the model class that its keys show it was made on."""
+def read_loras(
+    folder: Path, base: Shapes, weights: Mapping[str, TensorView], vision_only: bool
+) -> tuple[dict[str, Lora], AdapterKey]:
+    """The adapter's modules, and whether its names show that it was made on the text model or on the whole one."""
     settings = read_settings(folder)
     if not (folder / WEIGHTS).exists():
         refuse_other_formats(folder, [path.name for path in folder.iterdir()])
     stored = {_unwrapped(name): view for name, view in read_tensor_file(file_in(folder, WEIGHTS)).items()}
     decoder, tower = _prefixes(list(stored))
     found, faults = by_plain_name((split_prefix(n)[1], view) for n, view in stored.items() if is_needed(n, vision_only))
+    faults += _take_out_tables(found, weights)
     linears = linear_modules(base)
-    parents = {module: tower if is_visual(module) else decoder for module in linears}
+    parents = {module: "" if module == HEAD else tower if is_visual(module) else decoder for module in linears}
     full_names = {module: parent + module for module, parent in parents.items() if parent is not None}
     try:
         adapted = {module: name for module, name in full_names.items() if settings.adapts(name)}
@@ -82,12 +93,26 @@ def _unwrapped(name: str) -> str:
     return name.removeprefix("base_model.model.").replace(".default.weight", ".weight")
 
 
+def _take_out_tables(found: dict[str, TensorView], weights: Mapping[str, TensorView]) -> list[str]:
+    """PEFT saves the embeddings and the head beside a LoRA on either. They can go unused if they are the base's."""
+    faults = []
+    for table in "embed_tokens", HEAD:
+        original = weights.get(f"{table}.weight") or weights.get("embed_tokens.weight")
+        for name in f"{table}.weight", f"{table}.base_layer.weight":
+            if (copy := found.pop(name, None)) and original and not copy.is_copy_of(original):
+                faults.append(f"{copy.name!r} differs from the base's, and cannot replace it; {UNTIE_AND_MERGE}")
+    return faults
+
+
 def _matrix_names(module: str) -> tuple[str, str]:
     return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
 
 
 def _prefixes(names: list[str]) -> tuple[str, str | None]:
-    """The parents of the decoder and of the tower, if it had one, in the model that the adapter was made on."""
+    """How the names of the decoder and the vision tower begin in the model that the adapter was made on.
+
+    The tower's prefix is `None` if that model had none.
+    """
     parts = [split_prefix(name) for name in names]
     decoder = next((prefix for prefix, rest in parts if rest.startswith("layers.")), None)
     tower = next((prefix for prefix, rest in parts if is_visual(rest)), None)
@@ -109,9 +134,9 @@ def _shapes(settings: LoraSettings, adapted: dict[str, str], linears: Shapes) ->
 def _diagnosis(found: dict[str, TensorView], expected: Shapes, base: Shapes) -> list[str]:
     """The likely cause, to stand before a long list of tensors."""
     modules = {name.partition(".lora_")[0] for name in found if ".lora_" in name}
-    not_linear = {"lm_head", *(name.removesuffix(".weight") for name in base)} - linear_modules(base).keys()
+    not_linear = {name.removesuffix(".weight") for name in base} - linear_modules(base).keys()
     if others := sorted(modules & not_linear):
-        return [f"LoRA on {others[0]} is not supported; merge the adapter into its base with PEFT, and load the result"]
+        return [f"LoRA on {others[0]} is not supported; {UNTIE_AND_MERGE if 'embed_tokens' in others else MERGE}"]
     if any(map(is_visual, modules)) and not any(map(is_visual, base)):
         return ["the adapter changes a vision tower, but the base model is text-only"]
     inputs = ((view.shape[1:], expected[n][1:]) for n, view in found.items() if n in expected and ".lora_A." in n)

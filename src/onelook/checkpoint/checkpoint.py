@@ -3,22 +3,20 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from onelook.checkpoint import vocabulary
-from onelook.checkpoint.adapter import MODALITIES, Adapter, AdapterKey, adapter_folders, read_loras
-from onelook.checkpoint.config import Config, read_config
-from onelook.checkpoint.faults import Faults, collecting
-from onelook.checkpoint.inventory import Shapes, is_visual, model_shapes
-from onelook.checkpoint.lora_settings import SETTINGS
-from onelook.checkpoint.marker import read_marker
-from onelook.checkpoint.memory import available_memory
-from onelook.checkpoint.preprocessing import Preprocessing, read_preprocessing
-from onelook.checkpoint.published import is_pinned
-from onelook.checkpoint.sources import Source, find_sources
-from onelook.checkpoint.tensor_file import TensorView
-from onelook.checkpoint.weights import is_needed, read_weights
+from onelook.checkpoint.adapter import Adapter, AdapterKey
+from onelook.checkpoint.chat_template import TEMPLATE
+from onelook.checkpoint.config import Config
+from onelook.checkpoint.inventory import is_visual
+from onelook.checkpoint.marker import MARKER
+from onelook.checkpoint.memory import BYTES_PER_WEIGHT, available_memory
+from onelook.checkpoint.preprocessing import Preprocessing
+from onelook.checkpoint.sources import Source
+from onelook.checkpoint.tensor_file import MappedFile, TensorView
+from onelook.checkpoint.text_files import TextFiles
 from onelook.protocol.errors import CheckpointError, RequestError, SetupError
 
 if TYPE_CHECKING:
@@ -27,124 +25,95 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The files are mapped, not copied: they must not change while this object or one of its tensors lives."""
+    """The small files have been read. The weight files are mapped, and `check_unchanged` watches over them.
+
+    Where the adapter has its own tokenizer, chat template or image settings, they stand in place of the base's.
+    """
 
     name: str
     folder: Path
     config: Config
     preprocessing: Preprocessing | None
+    preprocessing_folder: Path
     weights: Mapping[str, TensorView] = field(repr=False)
     adapters: Mapping[AdapterKey, Adapter] = field(repr=False)
     recipe: str | None
     notice: str | None
     sources: tuple[Source, ...]
+    text_files: TextFiles | None = field(repr=False)
+    """`None` if only the vision tower was opened."""
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self._text.vocabulary.folder
 
     def tokenizer(self) -> "Tokenizer":
         """A fresh one, which the caller may change. It has all added tokens, and never truncates or pads."""
-        return vocabulary.read_tokenizer(self.folder, self.config)
+        return self._text.vocabulary.tokenizer()
 
     def chat_template(self) -> str:
-        return vocabulary.read_chat_template(self.folder)
+        if self._text.template is None:
+            raise CheckpointError(f"{self.folder} has no chat template; copy {TEMPLATE} from the original model")
+        return self._text.template.text
 
     def stop_token_ids(self) -> frozenset[int]:
-        return vocabulary.read_stop_token_ids(self.folder, self.config)
+        """The configs name only the end of a document, but a chat also stops at the end of a turn."""
+        return self._text.end_of_document_ids | self._text.vocabulary.end_of_turn_ids()
 
-    def adapter_for(self, modality: AdapterKey) -> Adapter | None:
+    def adapter_for(self, key: AdapterKey) -> Adapter | None:
         """The adapter that answers such a request, or `None` for a model without any."""
-        if modality == "multimodal" and self.config.vision is None:
+        if key == "multimodal" and self.config.vision is None:
             raise RequestError(f"{self.name} is a text-only model and cannot see a screenshot")
-        if self.adapters and modality not in self.adapters:
-            made_for, got = ("screenshots", "text") if modality == "text" else ("text states", "a screenshot")
-            raise RequestError(f"the adapter of {self.name} was made for {made_for} and cannot answer about {got}")
-        return self.adapters.get(modality)
+        if self.adapters and key not in self.adapters:
+            [only] = self.adapters.values()
+            made_for, got = ("screenshots", "text") if key == "text" else ("text states", "a screenshot")
+            could_serve_both = only.name == self.name and not any(map(is_visual, only.modules))
+            remedy = f'; if it was trained on both, add "modalities": ["text", "multimodal"] to its {MARKER}'
+            raise RequestError(
+                f"the adapter of {self.name} was made for {made_for} and cannot answer about {got}"
+                + (remedy if could_serve_both else "")
+            )
+        return self.adapters.get(key)
+
+    def check_recipe(self, recipe: str) -> None:
+        """Refuse an adapter whose own chat template shows that it was trained on other prompts than the recipe's."""
+        for template in self._text.adapter_templates:
+            template.check_recipe(recipe)
+
+    def check_unchanged(self) -> None:
+        """Raise from the moment that a weight file has been written to. It is cheap enough to call for each pass."""
+        for file in self._files:
+            if file.has_changed():
+                raise CheckpointError(
+                    f"{file.path.name} of {self.name} was changed while it was in use, so no answer can be trusted: "
+                    "load the model again, and save new weights to a new folder"
+                )
 
     def memory_needed(self, bytes_per_weight: float = 2) -> int:
         """Bytes for the weights at that precision, and for the adapters as stored."""
         weights = sum(math.prod(view.shape) for view in self.weights.values())
-        loras = {view for adapter in self.adapters.values() for view in adapter.tensors().values()}
-        return round(weights * bytes_per_weight) + sum(view.nbytes for view in loras)
+        return round(weights * bytes_per_weight) + sum(view.nbytes for view in self._lora_tensors())
 
     def check_memory(self, bytes_per_weight: float = 2) -> None:
         needed, available = self.memory_needed(bytes_per_weight), available_memory()
         if needed > available:
-            narrower = "pass --dtype bfloat16, " if bytes_per_weight > 2 and self.memory_needed() <= available else ""
+            sizes = {dtype: self.memory_needed(size) for dtype, size in reversed(BYTES_PER_WEIGHT.items())}
+            fitting = [f"--dtype {dtype} ({size / 1e9:.1f} GB)" for dtype, size in sizes.items() if size <= available]
+            narrower = f"pass {' or '.join(fitting)}, " if fitting else ""
             raise SetupError(
                 f"{self.name} needs {needed / 1e9:.1f} GB of memory and {available / 1e9:.1f} GB is available: "
                 f"{narrower}close other programs, raise the container's limit, or choose a smaller --model"
             )
 
+    @property
+    def _text(self) -> TextFiles:
+        if self.text_files is None:
+            raise CheckpointError(f"only the vision tower of {self.name} was opened, so it has no tokenizer")
+        return self.text_files
 
-def open_checkpoint(
-    model: str | Path | None = None,
-    adapter: str | Path | None = None,
-    *,
-    vision_only: bool = False,
-    refresh: bool = False,
-) -> Checkpoint:
-    """Find a model, downloading it if need be, and check it. With no arguments it is Cua-S1.
+    @cached_property
+    def _files(self) -> set[MappedFile]:
+        return {view.file for view in (*self.weights.values(), *self._lora_tensors())}
 
-    `vision_only` opens just the vision tower and its LoRA; language tensors and the tokenizer need not be there.
-    `refresh` asks the Hub whether a cached branch has moved.
-    """
-    base, tuned = find_sources(model, adapter, refresh)
-    config = read_config(base.folder)
-    if vision_only and config.vision is None:
-        raise CheckpointError(f"{base.folder} is a text-only model: it has no vision tower")
-    shapes = {name: shape for name, shape in model_shapes(config).items() if is_needed(name, vision_only)}
-    about = _identify(base, tuned)
-    faults: list[str] = []
-    with collecting(faults):
-        weights = read_weights(base.folder, shapes, vision_only)
-    adapters = _read_adapters(tuned.folder, about, shapes, vision_only, faults) if tuned else {}
-    with collecting(faults):
-        preprocessing = read_preprocessing(base.folder, config.vision) if config.vision else None
-    if not vision_only:
-        with collecting(faults):
-            vocabulary.check_tokenizer_files(base.folder)
-    if faults:
-        raise Faults(faults)
-    sources = (base, tuned) if tuned else (base,)
-    return Checkpoint(
-        about.name, base.folder, config, preprocessing, weights, adapters, about.recipe, about.notice, sources
-    )
-
-
-class _Identity(NamedTuple):
-    name: str
-    recipe: str | None
-    notice: str | None
-    modalities: tuple[AdapterKey, ...] | None = None
-
-
-def _identify(base: Source, tuned: Source | None) -> _Identity:
-    under = read_marker(base.folder)
-    base_name = under.name or base.name
-    if tuned is None:
-        return _Identity(base_name, under.recipe or base.recipe, under.notice)
-    over = read_marker(tuned.folder)
-    stands_for_both = tuned.folder == base.folder or (is_pinned(base.name) and is_pinned(tuned.name))
-    name = over.name or (tuned.name if stands_for_both else f"{base_name}+{tuned.name}")
-    by_layout = "cua" if set(adapter_folders(tuned.folder)) == set(MODALITIES) else None
-    # The base's Hub id is not consulted: an adapter on stock Qwen may have been trained on any prompt.
-    recipe = over.recipe or tuned.recipe or by_layout or under.recipe
-    return _Identity(name, recipe, over.notice or under.notice, over.modalities)
-
-
-def _read_adapters(
-    folder: Path, about: _Identity, base: Shapes, vision_only: bool, faults: list[str]
-) -> dict[AdapterKey, Adapter]:
-    folders = adapter_folders(folder)
-    if not folders:
-        faults.append(f"{folder} is not an adapter: it has no {SETTINGS}, nor has text/ or multimodal/ in it")
-    has_tower = any(map(is_visual, base))
-    if len(folders) > 1 and (vision_only or not has_tower):  # the other one could never be asked for
-        del folders["text" if vision_only else "multimodal"]
-    adapters: dict[AdapterKey, Adapter] = {}
-    for stated, path in folders.items():
-        with collecting(faults):
-            loras, made_on = read_loras(path, base, vision_only)
-            modalities = (stated,) if stated else about.modalities or (made_on if has_tower else "text",)
-            if "multimodal" not in modalities and any(map(is_visual, loras)):
-                raise CheckpointError(f"{path} changes the vision tower, which a text adapter would leave unused")
-            adapters |= dict.fromkeys(modalities, Adapter(f"{about.name}:{stated}" if stated else about.name, loras))
-    return adapters
+    def _lora_tensors(self) -> set[TensorView]:
+        return {view for adapter in self.adapters.values() for view in adapter.tensors().values()}

@@ -8,8 +8,8 @@ from onelook.protocol.errors import CheckpointError
 _SHOWN = 12
 
 
-class Faults(CheckpointError):
-    """`faults` holds one line for each; the message is cut short where it would fill the screen."""
+class BrokenCheckpointError(CheckpointError):
+    """`faults` has one line for each thing that is wrong. The message shows no more of them than fit a screen."""
 
     def __init__(self, faults: Sequence[str]) -> None:
         super().__init__(faults)
@@ -27,11 +27,11 @@ class Faults(CheckpointError):
 def refuse(where: object, faults: Sequence[str]) -> None:
     """Raise if there are any faults, saying which file or folder has them."""
     if faults:
-        raise Faults([f"{where}: {fault}" for fault in faults])
+        raise BrokenCheckpointError([f"{where}: {fault}" for fault in faults])
 
 
 def faults_of(error: CheckpointError) -> tuple[str, ...]:
-    return error.faults if isinstance(error, Faults) else (str(error),)
+    return error.faults if isinstance(error, BrokenCheckpointError) else (str(error),)
 
 
 @contextmanager

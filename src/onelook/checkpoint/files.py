@@ -1,5 +1,6 @@
 """Read a checkpoint's files without trusting them."""
 
+import codecs
 import json
 import os
 import reprlib
@@ -10,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
-from onelook.checkpoint.faults import Faults
+from onelook.checkpoint.faults import BrokenCheckpointError
 from onelook.protocol.errors import CheckpointError
 
 MAX_TEXT_BYTES = 100_000_000  # the safetensors format's limit on a header; a tokenizer is a fifth of it
@@ -45,16 +46,21 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")
 
 
-def read_text(folder: Path, name: str) -> str:
+def read_bytes(folder: Path, name: str) -> bytes:
+    """The whole of a small text file, without the byte order mark that some editors add."""
     path = file_in(folder, name)
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise CheckpointError(f"{path} is larger than {MAX_TEXT_BYTES:,} bytes")
+    content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    refuse_lfs_pointer(path, content)
+    return content
+
+
+def read_text(folder: Path, name: str) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        return read_bytes(folder, name).decode().replace("\r\n", "\n")
     except UnicodeDecodeError as error:
-        raise CheckpointError(f"{path} is not UTF-8 text: {error}") from None
-    refuse_lfs_pointer(path, text[:64].encode())
-    return text
+        raise CheckpointError(f"{folder / name} is not UTF-8 text: {error}") from None
 
 
 def read_json(folder: Path, name: str) -> dict[str, Any]:
@@ -98,4 +104,4 @@ def typed(kind: type[T], value: object, where: object, *inside: str) -> T:
             field = ".".join(map(str, (*inside, *fault["loc"])))
             problem = f"is {reprlib.repr(fault['input'])}: {fault['msg']}"
             faults.append(f"{where}: {field} {'is missing' if fault['type'] == 'missing' else problem}")
-        raise Faults(faults) from None
+        raise BrokenCheckpointError(faults) from None

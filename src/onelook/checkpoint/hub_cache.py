@@ -81,7 +81,7 @@ class CachedRepository:
 
 def needed_files(snapshot: Path, names: Collection[str]) -> Iterator[str]:
     """Small files first. The index is read from `snapshot`, so each file must be there before the next is asked for."""
-    adapters = [parent for parent in ("", *(f"{m}/" for m in adapter.MODALITIES)) if parent + SETTINGS in names]
+    adapters = [parent for parent in ("", *(f"{m}/" for m in adapter.ADAPTER_KEYS)) if parent + SETTINGS in names]
     if "config.json" in names or not adapters:
         yield "config.json"
         yield from (name for name in _BESIDE_WEIGHTS if name in names)

@@ -10,7 +10,8 @@ Shapes = dict[str, tuple[int, ...]]
 
 # Each of Transformers' classes nests the same modules under other parents.
 _PARENTS = re.compile(r"(?:model\.|language_model\.)*")
-_TABLES = ("embed_tokens", "lm_head", "visual.pos_embed")
+_TABLES = ("embed_tokens", "visual.pos_embed")
+HEAD = "lm_head"
 
 
 def split_prefix(name: str) -> tuple[str, str]:
@@ -36,9 +37,10 @@ def model_shapes(config: Config) -> Shapes:
 
 
 def linear_modules(shapes: Shapes) -> Shapes:
-    """The modules that a LoRA may adapt, with their (outputs, inputs)."""
+    """The modules that a LoRA may adapt, with their (outputs, inputs). A tied model has an `lm_head` too."""
     matrices = {name.removesuffix(".weight"): shape for name, shape in shapes.items() if len(shape) == 2}
-    return {name: shape for name, shape in matrices.items() if name not in _TABLES}
+    head = {HEAD: matrices["embed_tokens"]} if "embed_tokens" in matrices else {}
+    return {name: shape for name, shape in matrices.items() if name not in _TABLES} | head
 
 
 def differences(expected: Shapes, found: Mapping[str, TensorView]) -> list[str]:

@@ -12,8 +12,12 @@ from pydantic import Field, StrictBool
 from onelook.checkpoint.config import Index, Size
 from onelook.checkpoint.faults import refuse
 from onelook.checkpoint.files import read_json, typed
+from onelook.checkpoint.inventory import HEAD
 
 SETTINGS = "adapter_config.json"
+MERGE = "merge the adapter into its base with PEFT, and load the result"
+UNTIE_AND_MERGE = f"give a tied base its own copy of lm_head (tie_word_embeddings false), {MERGE}"
+_CHANGE_TABLES = ("modules_to_save", "trainable_token_indices")
 _Alpha = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 T = TypeVar("T")
 
@@ -57,8 +61,10 @@ class LoraSettings:
     def adapts(self, module: str) -> bool:
         if self.exclude_modules and _selects(self.exclude_modules, module):
             return False
+        if self.target_modules == "all-linear":
+            return module != HEAD
         if isinstance(self.target_modules, str):
-            return self.target_modules == "all-linear" or _selects(self.target_modules, module)
+            return _selects(self.target_modules, module)
         return module in self.target_modules or (_selects(self.target_modules, module) and self._in_layers(module))
 
     def rank(self, module: str) -> int:
@@ -88,7 +94,7 @@ def _unsupported(raw: dict[str, Any]) -> Iterator[str]:
     for name, value in raw.items():
         if name not in known and value not in _ALLOWED.get(name, (None, False, [], {})):
             reason = _REASONS.get(name, "this setting is not supported")
-            yield f"{name} is {value!r}: {reason}; merge the adapter into its base with PEFT, and load the result"
+            yield f"{name} is {value!r}: {reason}; {UNTIE_AND_MERGE if name in _CHANGE_TABLES else MERGE}"
 
 
 def _listed(value: T | list[T] | None) -> list[T]:

@@ -4,6 +4,9 @@ from pathlib import Path
 
 import psutil
 
+INT8_BYTES = 1.2
+"""What a weight takes on average with `dtype="int8"`, which leaves the embeddings and a few layers at 16 bits."""
+BYTES_PER_WEIGHT = {"int8": INT8_BYTES, "bfloat16": 2, "float32": 4}
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 

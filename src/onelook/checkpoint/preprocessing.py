@@ -1,8 +1,9 @@
 """How the checkpoint wants its pixels: `preprocessor_config.json`, or the same inside `processor_config.json`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -36,12 +37,20 @@ class _Settings:
     image_std: tuple[Positive, Positive, Positive]
 
 
-def read_preprocessing(folder: Path, vision: VisionConfig) -> Preprocessing:
+def find_preprocessing(folders: Sequence[Path]) -> Path:
+    """The first of `folders` that has image settings, or else the last."""
+    return next((folder for folder in folders if _read_raw(folder)[1]), folders[-1])
+
+
+def _read_raw(folder: Path) -> tuple[Path, dict[str, Any]]:
     where = folder / "processor_config.json"
-    raw = typed(dict, read_optional_json(folder, where.name).get("image_processor", {}), where, "image_processor")
-    if not raw:
-        where = folder / "preprocessor_config.json"
-        raw = read_optional_json(folder, where.name)
+    if raw := typed(dict, read_optional_json(folder, where.name).get("image_processor", {}), where, "image_processor"):
+        return where, raw
+    return folder / "preprocessor_config.json", read_optional_json(folder, "preprocessor_config.json")
+
+
+def read_preprocessing(folder: Path, vision: VisionConfig) -> Preprocessing:
+    where, raw = _read_raw(folder)
     if not raw:
         return _PUBLISHED
     raw = {name: value for name, value in raw.items() if value is not None}

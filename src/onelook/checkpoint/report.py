@@ -6,17 +6,15 @@ from dataclasses import asdict
 from typing import Any
 
 from onelook.checkpoint.checkpoint import Checkpoint
-from onelook.checkpoint.faults import Faults
+from onelook.checkpoint.faults import BrokenCheckpointError
 from onelook.checkpoint.inventory import is_visual
-from onelook.checkpoint.memory import available_memory
+from onelook.checkpoint.memory import BYTES_PER_WEIGHT, available_memory
 from onelook.checkpoint.tensor_file import TensorView
-
-_BYTES_PER_WEIGHT = {"bfloat16": 2, "float32": 4}
 
 
 def describe(checkpoint: Checkpoint, hashes: bool = False) -> dict[str, Any]:
     """Without `hashes`, no tensor is read."""
-    needed = {dtype: checkpoint.memory_needed(size) for dtype, size in _BYTES_PER_WEIGHT.items()}
+    needed = {dtype: checkpoint.memory_needed(size) for dtype, size in BYTES_PER_WEIGHT.items()}
     return {
         "name": checkpoint.name,
         "folders": [str(source.folder) for source in checkpoint.sources],
@@ -34,7 +32,7 @@ def verify_files(checkpoint: Checkpoint) -> list[str]:
     results = {source.folder / name: intact for source in sources for name, intact in source.verify().items()}
     if wrong := [path for path, intact in results.items() if not intact]:
         advice = "does not match its published hash; delete {} and run `onelook pull`"
-        raise Faults([f"{path} {advice.format(path.resolve())}" for path in wrong])
+        raise BrokenCheckpointError([f"{path} {advice.format(path.resolve())}" for path in wrong])
     return list(map(str, results))
 
 

@@ -1,5 +1,7 @@
 """From what the user typed to folders on disk: a name, a Hub id or a path, for the base and for the adapter."""
 
+import logging
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +14,11 @@ from onelook.checkpoint.lora_settings import SETTINGS
 from onelook.checkpoint.marker import Recipe
 from onelook.checkpoint.published import CUA_ADAPTER, CUA_BASE, Listing
 from onelook.checkpoint.tensor_file import GGUF
-from onelook.checkpoint.weights import refuse_other_formats
+from onelook.checkpoint.weights import has_weights, refuse_other_formats
 from onelook.protocol.errors import CheckpointError
 
+NO_ADAPTER = "none"
+_log = logging.getLogger("onelook")
 _DEMO = Path(__file__).resolve().parent.parent / "demo" / "model"
 _WORD = r"\w[\w.-]*"
 _HUB_ID = re.compile(rf"(?P<id>(?P<owner>{_WORD})/{_WORD})(@(?P<revision>{_WORD}(/{_WORD})*))?", re.ASCII)
@@ -46,19 +50,28 @@ class _Origin:
 
 def find_sources(model: str | Path | None, adapter: str | Path | None, refresh: bool) -> tuple[Source, Source | None]:
     """The base and the adapter. `refresh` asks the Hub where a cached branch has moved to."""
-    tuned = None if adapter is None else _find(adapter, refresh)
+    wants_adapter = adapter != NO_ADAPTER
+    tuned = _find(adapter, refresh) if adapter is not None and wants_adapter else None
     if model is None and tuned:
         return _base_of(tuned, refresh), tuned
     if model is None or model == "cua-s1":
-        return _from_hub(CUA_BASE, None, refresh), tuned or _from_hub(CUA_ADAPTER, None, refresh)
+        base = _from_hub(CUA_BASE, None, refresh)
+        return base, tuned or (_from_hub(CUA_ADAPTER, None, refresh) if wants_adapter else None)
     given = Source(_DEMO, "demo") if model == "demo" else _find(model, refresh)
-    own_adapter = given if adapter_folders(given.folder) else None
-    if (given.folder / "config.json").exists() or (given.folder / "config.json").is_symlink():
-        return given, tuned or own_adapter
-    if own_adapter and tuned:
+    holds_adapter = bool(adapter_folders(given.folder))
+    if os.path.lexists(given.folder / "config.json"):
+        if holds_adapter and not has_weights(given.folder):
+            raise CheckpointError(
+                f"{given.folder} holds an adapter and a config.json, but no model's weights; pass it as --adapter"
+            )
+        if holds_adapter and adapter is None:
+            _log.warning("Applying the adapter in %s. If it is merged already, pass --adapter none.", given.folder)
+            return given, given
+        return given, tuned
+    if holds_adapter and tuned:
         raise CheckpointError(f"{given.folder} is an adapter, not a base model for another adapter")
-    if own_adapter:
-        return _base_of(own_adapter, refresh), own_adapter
+    if holds_adapter:
+        return _base_of(given, refresh), given if wants_adapter else None
     refuse_other_formats(given.folder, [path.name for path in given.folder.iterdir()])
     raise CheckpointError(f"{given.folder} is not a model: it has neither config.json nor {SETTINGS}")
 

@@ -35,14 +35,24 @@ GGUF = "is a GGUF conversion, which onelook does not read; use the original safe
 MLX = "is an MLX conversion, whose norms are already shifted by one; use the original checkpoint"
 
 
-class _OpenFile:
+class MappedFile:
     """Holds the very file that was checked, and maps it on first use."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.handle = path.open("rb")
         weakref.finalize(self, self.handle.close)
-        self.size = os.fstat(self.handle.fileno()).st_size
+        status = os.fstat(self.handle.fileno())
+        self.size, self._modified, self._changed = status.st_size, status.st_mtime_ns, False
+
+    def has_changed(self) -> bool:
+        """Whether it was written to since it was opened. Deleting or replacing it leaves the open file as it was."""
+        try:
+            status = os.fstat(self.handle.fileno())
+            self._changed |= (status.st_size, status.st_mtime_ns) != (self.size, self._modified)
+        except OSError:  # a network file system has lost it
+            self._changed = True
+        return self._changed
 
     @cached_property
     def map(self) -> mmap.mmap:
@@ -68,13 +78,13 @@ class TensorView:
     shape: tuple[int, ...]
     nbytes: int
     _start: int = field(repr=False)
-    _file: _OpenFile = field(repr=False)
+    file: MappedFile = field(repr=False)
 
     def tensor(self) -> "torch.Tensor":
         """The values in their stored type. The tensor keeps the map alive; only an unaligned one is copied."""
         import torch
 
-        raw = torch.frombuffer(self._file.map, dtype=torch.uint8, count=self.nbytes, offset=self._start)
+        raw = torch.frombuffer(self.file.map, dtype=torch.uint8, count=self.nbytes, offset=self._start)
         if self._start % _ITEM_BYTES[self.dtype]:
             raw = raw.clone()
             self.release()
@@ -82,12 +92,12 @@ class TensorView:
 
     def release(self) -> None:
         """Give back the resident pages. They are read again if the tensor is used."""
-        self._file.release(self._start, self._start + self.nbytes)
+        self.file.release(self._start, self._start + self.nbytes)
 
-    def head(self, count: int) -> bytes:
-        """The first bytes, read without making any page resident."""
-        self._file.handle.seek(self._start)
-        return self._file.handle.read(min(count, self.nbytes))
+    def read(self, offset: int, count: int) -> bytes:
+        """Some of the tensor's bytes, read without making any page resident."""
+        self.file.handle.seek(self._start + offset)
+        return self.file.handle.read(min(count, self.nbytes - offset))
 
     def sha256(self) -> str:
         digest = hashlib.sha256()
@@ -95,22 +105,29 @@ class TensorView:
             digest.update(chunk)
         return digest.hexdigest()
 
-    def same_values(self, other: "TensorView") -> bool:
-        if (self.dtype, self.shape) != (other.dtype, other.shape):
+    def is_copy_of(self, original: "TensorView") -> bool:
+        """Whether it holds the same values, which may have been converted to another float type."""
+        if self.shape != original.shape or not {self.dtype, original.dtype} <= FLOAT_TYPES.keys():
             return False
-        return all(bytes(a) == bytes(b) for a, b in zip(self._chunks(), other._chunks(), strict=True))
+        if self.dtype == original.dtype:
+            return all(bytes(a) == bytes(b) for a, b in zip(self._chunks(), original._chunks(), strict=True))
+        pieces = (view.tensor().flatten().split(_CHUNK_BYTES // 4) for view in (self, original))
+        same = all(ours.equal(theirs.to(ours.dtype)) for ours, theirs in zip(*pieces, strict=True))
+        self.release()
+        original.release()
+        return same
 
     def _chunks(self) -> Iterator[memoryview]:
         """The bytes, with only one chunk resident at a time."""
         for start in range(self._start, self._start + self.nbytes, _CHUNK_BYTES):
             end = min(start + _CHUNK_BYTES, self._start + self.nbytes)
-            yield memoryview(self._file.map)[start:end]
-            self._file.release(start, end)
+            yield memoryview(self.file.map)[start:end]
+            self.file.release(start, end)
 
 
 def read_tensor_file(path: Path) -> dict[str, TensorView]:
     """Check the header against the file, reading no tensor."""
-    file = _OpenFile(path)
+    file = MappedFile(path)
     header = _read_header(file)
     data_start = file.handle.tell()
     metadata = header.pop("__metadata__", None)
@@ -121,7 +138,7 @@ def read_tensor_file(path: Path) -> dict[str, TensorView]:
     return views
 
 
-def _read_header(file: _OpenFile) -> dict[str, Any]:
+def _read_header(file: MappedFile) -> dict[str, Any]:
     start = file.handle.read(64)
     refuse_lfs_pointer(file.path, start)
     if start.startswith(b"GGUF"):
@@ -135,7 +152,7 @@ def _read_header(file: _OpenFile) -> dict[str, Any]:
     return parse_json(file.handle.read(length), f"the header of {file.path}")
 
 
-def _view(file: _OpenFile, data_start: int, name: str, entry: object) -> TensorView:
+def _view(file: MappedFile, data_start: int, name: str, entry: object) -> TensorView:
     where = f"{file.path}: tensor {name!r}"
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if len(shape) <= _MAX_DIMENSIONS:
@@ -154,7 +171,7 @@ def _view(file: _OpenFile, data_start: int, name: str, entry: object) -> TensorV
     return TensorView(name, dtype, tuple(shape), nbytes, data_start + begin, file)
 
 
-def _check_layout(file: _OpenFile, data_start: int, views: list[TensorView]) -> None:
+def _check_layout(file: MappedFile, data_start: int, views: list[TensorView]) -> None:
     """The format demands that the tensors fill the rest of the file exactly."""
     ordered = sorted(views, key=lambda view: (view._start, view.nbytes))
     for view in ordered:

@@ -22,8 +22,13 @@ def read_weights(folder: Path, expected: Shapes, vision_only: bool) -> dict[str,
     found = {name: view for name, view in found.items() if is_needed(name, vision_only)}
     if "lm_head.weight" in found and "lm_head.weight" not in expected and "embed_tokens.weight" in found:
         head = found.pop("lm_head.weight")  # some tools save a tied head a second time
-        if not head.same_values(found["embed_tokens.weight"]):
-            faults.append("lm_head.weight differs from embed_tokens.weight, but tie_word_embeddings is true")
+        if not head.is_copy_of(found["embed_tokens.weight"]):
+            faults.append(
+                "lm_head.weight differs from embed_tokens.weight, but tie_word_embeddings is true; "
+                "if the head was trained on its own, set that to false in config.json"
+            )
+    elif "lm_head.weight" in expected and "lm_head.weight" not in found:
+        faults.append("the model has no head of its own; if it is tied, set tie_word_embeddings to true in config.json")
     refuse(folder, faults + differences(expected, found))
     return found
 
@@ -32,6 +37,10 @@ def is_needed(stored_name: str, vision_only: bool) -> bool:
     """`mtp` is a head for speculative decoding, which no answer depends on."""
     name = split_prefix(stored_name)[1]
     return is_visual(name) if vision_only else not name.startswith("mtp.")
+
+
+def has_weights(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in (SINGLE, INDEX))
 
 
 def read_routes(folder: Path, vision_only: bool) -> dict[str, str]:

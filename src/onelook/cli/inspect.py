@@ -66,7 +66,5 @@ def _summary(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "", f"MLP {text['intermediate_size']}, vocabulary {text['vocab_size']}, {tied} embeddings"
     tower = "{depth} blocks, width {hidden_size}, {num_heads} heads, patches of {patch_size} pixels"
     yield "vision", tower.format_map(vision) if vision else "none: a text-only model"
-    yield (
-        "memory",
-        "weights take {bfloat16} at 16 bits, {float32} at 32 bits; {available} available".format_map(memory),
-    )
+    sizes = "weights take {int8} in int8, {bfloat16} at 16 bits, {float32} at 32 bits; {available} available"
+    yield "memory", sizes.format_map(memory)
