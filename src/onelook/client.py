@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 import httpx2
 
 from onelook.protocol.answers import Response
+from onelook.protocol.decider import Decider
 from onelook.protocol.errors import Location, ModelError, OnelookError, OverloadedError, RequestError, SetupError
 from onelook.protocol.request import Request
 from onelook.protocol.wire import to_body
@@ -38,7 +39,7 @@ def connect(url: str = "http://127.0.0.1:8000", api_key: str | None = None, *, p
     return Client(url, api_key, patience)
 
 
-class Client:
+class Client(Decider):
     """Raises the errors that a local engine would. It is safe to share between threads and between event loops.
 
     Every request runs on the client's own event loop, in a background thread. Blocking and async callers therefore

@@ -1,4 +1,4 @@
-"""The flags shared by every command that loads a model."""
+"""The flags that several commands share. Those of the model are made from `LoadOptions`."""
 
 import dataclasses
 import functools
@@ -13,21 +13,35 @@ import typer
 
 import onelook
 from onelook.cli.terminal import say
+from onelook.engine.options import LoadOptions
 
 if TYPE_CHECKING:
     from onelook.engine.engine import Engine
 
-
-def _flag(name: str, text: str, **settings: Any) -> Any:
-    """`--max-pixels`, with its variable `ONELOOK_MAX_PIXELS`."""
-    flag, variable = f"--{name.replace('_', '-')}", f"ONELOOK_{name.upper()}"
-    return typer.Option(flag, envvar=variable, help=text, rich_help_panel="Model", show_default=False, **settings)
+_SET_BY_THE_COMMAND = ("cache_size", "slice_tokens", "max_waiting", "max_waiting_bytes", "warm_up")
+_FIELDS = {field.name: field for field in dataclasses.fields(LoadOptions) if field.name not in _SET_BY_THE_COMMAND}
+_METAVARS = {"model": "NAME|HUB_ID|FOLDER", "adapter": "HUB_ID|FOLDER|none", "calibration": "FILE"}
 
 
-ModelFlag = Annotated[
-    str | None, _flag("model", "cua-s1 (the default), demo, a Hub id or a folder.", metavar="NAME|HUB_ID|FOLDER")
-]
-AdapterFlag = Annotated[str | None, _flag("adapter", "A LoRA adapter's Hub id or folder, or none.")]
+def flag_name(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
+def _model_option(name: str) -> Any:
+    """The flag and the variable of a load option: `max_pixels` has `--max-pixels` and `ONELOOK_MAX_PIXELS`."""
+    return typer.Option(
+        flag_name(name),
+        envvar=f"ONELOOK_{name.upper()}",
+        help=_FIELDS[name].metadata["help"],
+        min=_FIELDS[name].metadata["least"],
+        metavar=_METAVARS.get(name),
+        rich_help_panel="Model",
+        show_default=False,
+    )
+
+
+ModelFlag = Annotated[str | None, _model_option("model")]
+AdapterFlag = Annotated[str | None, _model_option("adapter")]
 UrlFlag = Annotated[str | None, typer.Option(help="Ask the server there, and load no model.", show_default=False)]
 KeyFlag = Annotated[str | None, typer.Option(envvar="ONELOOK_API_KEY", help="That server's key.", show_default=False)]
 AllowFolderFlag = Annotated[
@@ -36,36 +50,26 @@ AllowFolderFlag = Annotated[
         metavar="FOLDER",
         exists=True,
         file_okay=False,
-        help="Another folder whose images a request may name by path. Repeat it for more.",
+        help="Let requests name images in this folder by their paths. Repeat it for more.",
         show_default=False,
     ),
 ]
 OrdersFlag = Annotated[
     int | None,
-    typer.Option(min=1, help="Ask each choice in this many orders of its options, and average.", show_default=False),
+    typer.Option(min=1, help="Ask each question in this many orders of its options, and average.", show_default=False),
 ]
 
 
 @dataclasses.dataclass(frozen=True)
-class ModelOptions:
-    """Arguments of `onelook.load`. `None` leaves one at its default."""
+class ModelOptions(LoadOptions):
+    """The load options as flags and variables have set them."""
 
-    model: ModelFlag = None
-    adapter: AdapterFlag = None
-    recipe: Annotated[str | None, _flag("recipe", "The prompt format: cua, stock or onejev.")] = None
-    device: Annotated[str | None, _flag("device", "auto (the default), cpu, cuda, cuda:N or mps.")] = None
-    dtype: Annotated[str | None, _flag("dtype", "auto (the default), float32, bfloat16, int16 or int8.")] = None
-    threads: Annotated[int | None, _flag("threads", "CPU threads. Default: the usable cores.", min=1)] = None
-    reference: Annotated[bool, _flag("reference", "Take the slow, plain path: nothing shared or tuned.")] = False
-    max_pixels: Annotated[int | None, _flag("max_pixels", "Scale larger images to this area.", min=0)] = None
-    max_prompt_tokens: Annotated[int | None, _flag("max_prompt_tokens", "Refuse longer prompts.", min=1)] = None
-    max_request_tokens: Annotated[int | None, _flag("max_request_tokens", "Refuse more tokens.", min=1)] = None
-    given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
-    """The options that were typed on the command line, as opposed to set by a variable."""
+    given: frozenset[str] = dataclasses.field(default=frozenset(), kw_only=True, metadata={"least": None})
+    """Those that were typed as flags. They conflict with `--url`, while a variable is simply not used."""
 
     def arguments(self) -> dict[str, Any]:
-        values = dataclasses.asdict(self)
-        return {name: value for name, value in values.items() if value is not None and name != "given"}
+        """The arguments of `onelook.load` that differ from its defaults."""
+        return {name: getattr(self, name) for name, field in _FIELDS.items() if getattr(self, name) != field.default}
 
     def load(self, say: Callable[[str], None] = say, **more: Any) -> "Engine":
         """Load the model, and say on stderr which weights, device and precision answer."""
@@ -87,20 +91,28 @@ def import_engine() -> None:
 
 
 def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the command's `options: ModelOptions` parameter as one flag for each field."""
+    """Show Typer the command's `options: ModelOptions` parameter as one flag for each load option."""
     signature = inspect.signature(command)
-    own = [parameter for parameter in signature.parameters.values() if parameter.name != "options"]
-    fields = inspect.signature(ModelOptions).parameters.values()
-    shared = [p.replace(kind=p.KEYWORD_ONLY) for p in fields if p.name != "given"]
-    added = [inspect.Parameter("_context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context), *shared]
+    parameters = [
+        *(parameter for parameter in signature.parameters.values() if parameter.name != "options"),
+        inspect.Parameter("_context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
+        *map(_parameter, _FIELDS.values()),
+    ]
 
     @functools.wraps(command)
     def run(_context: typer.Context, **arguments: Any) -> None:
-        values = {parameter.name: arguments.pop(parameter.name) for parameter in shared}
-        sources = {name: _context.get_parameter_source(name) for name in values}
+        values = {name: arguments.pop(name) for name in _FIELDS}
+        sources = {name: _context.get_parameter_source(name) for name in _FIELDS}
         given = frozenset(name for name, source in sources.items() if source and source.name == "COMMANDLINE")
         command(options=ModelOptions(**values, given=given), **arguments)
 
-    run.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+    run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    """Typer takes one type for a flag, so an option that may be a name or a path is read as text."""
+    kind = bool if isinstance(field.default, bool) else str if field.metadata["least"] is None else int
+    annotation = Annotated[kind, _model_option(field.name)]  # type: ignore[valid-type]
+    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from onelook.cli.options import ModelOptions
+from onelook.cli.options import ModelOptions, flag_name
 from onelook.cli.terminal import say
 from onelook.protocol.errors import SetupError
 
@@ -26,5 +26,5 @@ def connect(options: ModelOptions, url: str, api_key: str | None) -> Iterator[tu
 
 def refuse_model_options(options: ModelOptions) -> None:
     if options.given:
-        flags = ", ".join(f"--{name.replace('_', '-')}" for name in sorted(options.given))
+        flags = ", ".join(map(flag_name, sorted(options.given)))
         raise SetupError(f"with --url the server's own model answers, so the model options cannot apply: {flags}")
