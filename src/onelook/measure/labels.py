@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from onelook.measure.outcomes import Outcome, likeliest
 from onelook.protocol.answers import NoulAnswer, Response
 from onelook.protocol.errors import RequestError
+from onelook.protocol.outcomes import Outcome, likeliest
 from onelook.protocol.questions import Choice, Noul, Question
 from onelook.protocol.schema import at
 

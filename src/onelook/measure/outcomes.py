@@ -1,17 +1,5 @@
-"""Answers of every type in one form."""
+"""The former home of `onelook.protocol.outcomes`."""
 
-from onelook.protocol.answers import Answer, NoulAnswer
+from onelook.protocol.outcomes import Outcome, distribution, likeliest
 
-Outcome = str | int | bool
-"""A choice's option, a score's level, or a noul's yes or no."""
-
-
-def distribution(answer: Answer) -> dict[Outcome, float]:
-    if isinstance(answer, NoulAnswer):
-        return {True: answer.noul, False: 1 - answer.noul}
-    return {outcome: probability for outcome, probability in answer.probabilities.items()}  # noqa: C416
-
-
-def likeliest(answer: Answer) -> tuple[Outcome, float]:
-    """The most probable outcome, the first among equals, and its probability."""
-    return max(distribution(answer).items(), key=lambda pair: pair[1])
+__all__ = ["Outcome", "distribution", "likeliest"]
