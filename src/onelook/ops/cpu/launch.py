@@ -9,6 +9,8 @@ import numba
 import numpy as np
 import torch
 
+from onelook.ops.cpu.kernel_cache import KernelCache
+
 Array: TypeAlias = Any
 """A tensor or NumPy array to the caller of a kernel, and a Numba array inside it."""
 Pointer: TypeAlias = Any
@@ -37,7 +39,9 @@ def kernel(function: _Function) -> _Function:
     @functools.cache
     def compiled(kinds: tuple[Any, ...]) -> Any:
         signature = tuple(numba.types.Array(numba.from_dtype(k), n, "A") if n else numba.typeof(k()) for k, n in kinds)
-        return numba.njit(signature, parallel=True, cache=True, **_OPTIONS)(function).overloads[signature].entry_point
+        dispatcher = numba.njit(parallel=True, **_OPTIONS)(function)
+        dispatcher._cache = KernelCache(f"{function.__module__}.{function.__name__}")
+        return dispatcher.compile(signature)
 
     @functools.wraps(function)
     def launch(*arguments: Any) -> None:
