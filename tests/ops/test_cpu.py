@@ -7,7 +7,8 @@ from onelook.ops.cpu import hardware, products
 from onelook.ops.cpu.backend import CpuOps
 from onelook.ops.cpu.int8_vnni import VnniMatrix
 from onelook.ops.interface import DeltaState, DeltaWeights, KeyValues, Norm, Rotation
-from onelook.ops.reference import PlainMatrix, ReferenceOps
+from onelook.ops.plain_linear import PlainLinear
+from onelook.ops.reference import ReferenceOps
 from support.forests import ROWS, SLOTS, ragged_batch
 
 PLAIN = ReferenceOps(torch.device("cpu"), torch.float32)
@@ -102,7 +103,7 @@ def test_products(ops, stored, tokens, monkeypatch):
 
 def test_products_are_plain_without_onednn(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
-    assert isinstance(CpuOps(torch.float32).matrix([torch.ones(4, 4)]), PlainMatrix)
+    assert isinstance(CpuOps(torch.float32).matrix([torch.ones(4, 4)]), PlainLinear)
     assert not hardware.has_fast_bfloat16()
     assert not VnniMatrix.is_exact()
 

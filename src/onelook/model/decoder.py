@@ -93,12 +93,13 @@ class Layer:
             residual = self.ops.outputs(residual, work.batch)
             if not len(residual):
                 return residual, residual
-        x = self.ops.add_norm(residual, self.mixer.out(x, work.adapter), self.mlp_norm)
-        return residual, self.down(self.ops.swiglu(self.up(x, work.adapter)), work.adapter)
+        x = self.ops.norm_linear(residual, self.mixer.out(x, work.adapter), self.mlp_norm, self.up, work.adapter)
+        return residual, self.ops.swiglu_linear(x, self.down, work.adapter)
 
 
 class Decoder:
     def __init__(self, weights: Weights, config: TextConfig) -> None:
+        self.ops, self.taps = weights.ops, config.linear_conv_kernel_dim
         self.rope = InterleavedRope(config, weights.ops.device)
         self.layers = [Layer(weights.under(f"layers.{i}"), config, i) for i in range(len(config.layer_types))]
         self.norm = _rms_norm(weights, "norm", config)
@@ -113,6 +114,7 @@ class Decoder:
         progress: Callable[[float], None],
     ) -> Tensor:
         """The float32 hidden state of each output token. Overwrites the float32 `embeddings`."""
+        self.ops.prepare(batch, self.taps)
         work = Pass(batch, self.rope(positions), state, adapter)
         residual, update = embeddings, None
         for number, layer in enumerate(self.layers):

@@ -13,28 +13,30 @@ from onelook.model.state import State
 from onelook.model.vision import VisionTower
 from onelook.model.weights import Weights
 from onelook.ops.batch import Batch, Indexes
-from onelook.ops.interface import Ops
+from onelook.ops.interface import Lora, Ops
 
 Logits = NDArray[np.float32]
 
 
 class Model:
-    def __init__(self, checkpoint: Checkpoint, ops: Ops) -> None:
-        weights, config = Weights(checkpoint, ops), checkpoint.config
+    def __init__(self, checkpoint: Checkpoint, ops: Ops, weights: Weights | None = None) -> None:
+        """Training passes its own `weights`, whose linear layers can learn."""
+        weights, config = weights or Weights(checkpoint, ops), checkpoint.config
         self.ops, self.config = ops, config
         self.table = weights.stored("embed_tokens.weight")
         self.head = self.table if config.tie_word_embeddings else weights.stored("lm_head.weight")
         self.decoder = Decoder(weights, config.text)
-        self.multiplications = sum(view.shape[0] * view.shape[1] for x in weights.linears for view in x.views)
+        self.multiplications = sum(view.shape[0] * view.shape[1] for _, views in weights.linears for view in views)
         """Roughly what a token costs."""
         self.vision = VisionTower(weights.under("visual"), config.vision) if config.vision else None
-        self._linears = weights.linears
+        self._weights = weights
+        self._head_loras = {
+            key: Lora(*(x.to(ops.device) for x in lora)) for key, (lora,) in weights.loras("lm_head").items() if lora
+        }
 
     def pack(self) -> None:
         """Rearrange the weights for faster products: worth it for anything beyond one short request."""
-        for linear in self._linears:
-            linear.matrix.pack()
-            linear.release()
+        self._weights.pack()
 
     def new_state(self) -> State:
         return State(self.config.text, self.ops)
@@ -58,10 +60,17 @@ class Model:
         """One pass. See `Decoder`."""
         return self.decoder(embeddings, self._tensor(positions), batch, state, adapter, progress)
 
-    def logits(self, hidden: Tensor, tokens: Sequence[int] | None) -> Logits:
+    def logits(self, hidden: Tensor, tokens: Sequence[int] | None, adapter: AdapterKey | None = None) -> Logits:
         """Float32 logits of the given tokens, or of the whole vocabulary, for each hidden state."""
-        rows = self.head if tokens is None else self.head[self._tensor(np.array(tokens))]
-        return self.ops.logits(hidden, rows).cpu().numpy()
+        return self.logits_on_device(hidden, tokens, adapter).cpu().numpy()
+
+    def logits_on_device(self, hidden: Tensor, tokens: Sequence[int] | None, adapter: AdapterKey | None) -> Tensor:
+        rows = slice(None) if tokens is None else self._tensor(np.array(tokens))
+        logits = self.ops.logits(hidden, self.head[rows])
+        if adapter in self._head_loras:
+            down, up = self._head_loras[adapter]
+            logits += hidden @ down.T @ up[rows].T
+        return logits
 
     def _tensor(self, indexes: Indexes) -> Tensor:
         return torch.from_numpy(indexes).to(self.ops.device)

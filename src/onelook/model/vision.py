@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from onelook.checkpoint import AdapterKey, VisionConfig
 from onelook.model.positions import frequencies, rotation
-from onelook.model.weights import Linear, Weights
-from onelook.ops.interface import Norm, Rotation
+from onelook.model.weights import Weights
+from onelook.ops.interface import Linear, Norm, Rotation
 
 
 def _layer_norm(weights: Weights) -> Norm:
@@ -31,11 +31,11 @@ class Block:
     def __call__(self, residual: Tensor, update: Tensor, angles: Rotation, adapter: AdapterKey | None) -> Tensor:
         """Adds the previous block's `update` to `residual`, and returns its own."""
         ops = self.ops
-        x = ops.add_norm(residual, update, self.attention_norm)
-        queries, keys, values = self.qkv(x, adapter).unflatten(1, (3, self.heads, -1)).unbind(1)
+        x = ops.norm_linear(residual, update, self.attention_norm, self.qkv, adapter)
+        queries, keys, values = x.unflatten(1, (3, self.heads, -1)).unbind(1)
         x = ops.attend_all(ops.rotate(queries, angles), ops.rotate(keys, angles), values)
-        x = ops.add_norm(residual, self.out(x.flatten(1), adapter), self.mlp_norm)
-        return self.down(ops.gelu(self.up(x, adapter)), adapter)
+        x = ops.norm_linear(residual, self.out(x.flatten(1), adapter), self.mlp_norm, self.up, adapter)
+        return ops.gelu_linear(x, self.down, adapter)
 
 
 class VisionTower:
@@ -43,7 +43,7 @@ class VisionTower:
         self.ops, self.config = weights.ops, config
         # A still image is the same frame repeated, so the frames' weights add up to one product.
         patch_weight = weights.floats("patch_embed.proj.weight").sum(2).flatten(1)
-        self.embed = self.ops.matrix([patch_weight], weights.stored("patch_embed.proj.bias"), sensitive=True)
+        self.embed = self.ops.linear([patch_weight], weights.stored("patch_embed.proj.bias"), sensitive=True)
         side = math.isqrt(config.num_position_embeddings)
         self.places = weights.floats("pos_embed.weight").unflatten(0, (1, side, side)).permute(0, 3, 1, 2)
         self.frequencies = frequencies(config.rope_theta, config.hidden_size // config.num_heads // 4).to(

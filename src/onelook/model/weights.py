@@ -1,34 +1,13 @@
 """From a checkpoint's mapped tensors to what the ops take."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from onelook.checkpoint import Adapter, AdapterKey, Checkpoint, TensorView
-from onelook.ops.interface import Matrix, Ops
-
-
-@dataclass(frozen=True)
-class Linear:
-    """Projections that share an input, side by side. The base weights serve every adapter, so none is merged in."""
-
-    matrix: Matrix
-    loras: Mapping[AdapterKey | None, tuple[Tensor, Tensor]]
-    views: list[TensorView]
-
-    def __call__(self, x: Tensor, adapter: AdapterKey | None) -> Tensor:
-        out = self.matrix(x)
-        if adapter in self.loras:
-            down, up = self.loras[adapter]
-            out.addmm_(x @ down.T, up.T)
-        return out
-
-    def release(self) -> None:
-        """Let go of the file's pages, which count as a second copy once the matrix has its own."""
-        for view in self.views:
-            view.release()
+from onelook.checkpoint import Adapter, Checkpoint, TensorView
+from onelook.ops.interface import Linear, Lora, Loras, Ops
 
 
 @dataclass(frozen=True)
@@ -38,10 +17,10 @@ class Weights:
     checkpoint: Checkpoint
     ops: Ops
     prefix: str = ""
-    linears: list[Linear] = field(default_factory=list)
-    """Every `Linear` made so far, under any prefix."""
+    linears: list[tuple[Linear, list[TensorView]]] = field(default_factory=list)
+    """Every linear layer made so far, under any prefix, with the stored weights that it was made from."""
 
-    def under(self, name: str) -> "Weights":
+    def under(self, name: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def stored(self, name: str) -> Tensor:
@@ -52,30 +31,40 @@ class Weights:
         return self.stored(name).to(torch.float32, copy=True)
 
     def linear(self, *names: str, sensitive: bool = False) -> Linear:
+        """One layer for projections that share an input. Its base weights serve every adapter."""
         tensors, modules = self.checkpoint.weights, [self.prefix + name for name in names]
         views = [tensors[f"{module}.weight"] for module in modules]
         biases = [tensors[f"{module}.bias"].tensor() for module in modules if f"{module}.bias" in tensors]
         bias = torch.cat(biases) if biases else None
-        loras: dict[AdapterKey | None, tuple[Tensor, Tensor]] = {
-            modality: self._joined_lora(adapter, modules)
-            for modality, adapter in self.checkpoint.adapters.items()
-            if any(module in adapter.modules for module in modules)
-        }
-        linear = Linear(self.ops.matrix([view.tensor() for view in views], bias, sensitive=sensitive), loras, views)
-        linear.release()
-        self.linears.append(linear)
+        linear = self.ops.linear([view.tensor() for view in views], bias, self.loras(*names), sensitive=sensitive)
+        _release(views)
+        self.linears.append((linear, views))
         return linear
 
-    def _joined_lora(self, adapter: Adapter, modules: list[str]) -> tuple[Tensor, Tensor]:
-        """One low-rank pair for all the modules: the A matrices stacked, and the B matrices along a diagonal."""
-        downs, ups = [], []
-        for module in modules:
-            outputs, inputs = self.checkpoint.weights[f"{module}.weight"].shape
-            lora = adapter.modules.get(module)
-            downs.append(lora.a.tensor().float() if lora else torch.empty((0, inputs)))
-            ups.append(lora.b.tensor().float() * lora.scale if lora else torch.empty((outputs, 0)))
-        down, up = (x.to(self.ops.device, self.ops.dtype) for x in (torch.cat(downs), torch.block_diag(*ups)))
-        for lora in filter(None, map(adapter.modules.get, modules)):
-            lora.a.release()
-            lora.b.release()
-        return down, up
+    def loras(self, *names: str) -> Loras:
+        """The LoRAs of these modules, from each adapter that changes any of them."""
+        modules = [self.prefix + name for name in names]
+        return {
+            key: [_lora(adapter, module) for module in modules]
+            for key, adapter in self.checkpoint.adapters.items()
+            if any(module in adapter.modules for module in modules)
+        }
+
+    def pack(self) -> None:
+        for linear, views in self.linears:
+            linear.pack()
+            _release(views)
+
+
+def _lora(adapter: Adapter, module: str) -> Lora | None:
+    if (stored := adapter.modules.get(module)) is None:
+        return None
+    lora = Lora(stored.a.tensor().to(torch.float32, copy=True), stored.b.tensor().float() * stored.scale)
+    _release([stored.a, stored.b])
+    return lora
+
+
+def _release(views: list[TensorView]) -> None:
+    """Let go of the file's pages, which count as a second copy once a layer has its own."""
+    for view in views:
+        view.release()

@@ -104,8 +104,8 @@ def _tree() -> Batch:
 # Each case lays out its tensors as the model does, so that it runs the very kernels that the model will.
 
 
-def _matrix(ops: Ops, x: Inputs, _: Sizes) -> Sequence[Tensor]:
-    return [ops.matrix([x.floats(32, 64), x.floats(16, 64)], x.floats(48))(x.values(x.tokens, 64))]
+def _linear(ops: Ops, x: Inputs, _: Sizes) -> Sequence[Tensor]:
+    return [ops.linear([x.floats(32, 64), x.floats(16, 64)], x.floats(48))(x.values(x.tokens, 64))]
 
 
 def _logits(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
@@ -172,7 +172,7 @@ def _outputs(ops: Ops, x: Inputs, _: Sizes) -> Sequence[Tensor]:
 
 
 CASES: dict[str, Callable[[Ops, Inputs, Sizes], Sequence[Tensor] | Iterator[Tensor]]] = {
-    "matrix": _matrix,
+    "linear": _linear,
     "logits": _logits,
     "add_norm": _add_norm,
     "swiglu": _swiglu,

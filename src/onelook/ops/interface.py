@@ -1,6 +1,7 @@
 """What a backend provides. Activations have the backend's `dtype`; anything called float32 here always is."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 import torch
@@ -9,14 +10,34 @@ from torch import Tensor
 from onelook.ops.batch import Batch
 
 
-class Matrix(Protocol):
-    """Weights ready to multiply by."""
+class Lora(NamedTuple):
+    """Adds `x @ down.T @ up.T` to a projection. Both are float32, and the adapter's scale is already in `up`."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """`x @ weight.T + bias`, as a new contiguous tensor."""
+    down: Tensor
+    up: Tensor
+
+
+Loras = Mapping[str, Sequence[Lora | None]]
+"""For each adapter, the LoRA of each part of a `Linear`, or `None` where it leaves a part alone."""
+NO_LORAS: Loras = MappingProxyType({})
+
+
+class Linear(Protocol):
+    """Projections that share an input, side by side, in the backend's own weight format."""
+
+    def __call__(self, x: Tensor, adapter: str | None = None) -> Tensor:
+        """`x @ weight.T + bias`, plus that adapter's LoRA if it has one here, as a new contiguous tensor."""
 
     def pack(self) -> None:
         """Spend time now to make later products faster."""
+
+
+class Backend(NamedTuple):
+    """What a model runs on, in words for `info`, `/health` and `/metrics`."""
+
+    kernels: str
+    fallbacks: tuple[str, ...] = ()
+    """The ops that run in their plain form although this backend has a kernel for them."""
 
 
 class Norm(NamedTuple):
@@ -69,8 +90,15 @@ class Ops(Protocol):
     precision: str
     """The name of the matrix products' type."""
 
-    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, *, sensitive: bool = False) -> Matrix:
-        """Join stored `[outputs, inputs]` weights that share an input. A `sensitive` one is never quantized."""
+    def describe(self) -> Backend: ...
+
+    def linear(
+        self, parts: Sequence[Tensor], bias: Tensor | None = None, loras: Loras = NO_LORAS, *, sensitive: bool = False
+    ) -> Linear:
+        """Join stored `[outputs, inputs]` weights that share an input. A `sensitive` one never has under 16 bits."""
+
+    def prepare(self, batch: Batch, taps: int) -> None:
+        """Put what the ops need to know of a pass's batch on the device, so that no layer has to wait for it."""
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         """`hidden @ weight.T` in float32, without a float32 copy of the weight."""
@@ -83,6 +111,15 @@ class Ops(Protocol):
 
     def gelu(self, x: Tensor) -> Tensor:
         """GELU in its tanh form. May overwrite `x`."""
+
+    def norm_linear(self, residual: Tensor, update: Tensor, norm: Norm, linear: Linear, adapter: str | None) -> Tensor:
+        """`add_norm` and then `linear`. A backend may fuse this pair, and the next two, into one kernel."""
+
+    def swiglu_linear(self, x: Tensor, linear: Linear, adapter: str | None) -> Tensor:
+        """`swiglu` and then `linear`."""
+
+    def gelu_linear(self, x: Tensor, linear: Linear, adapter: str | None) -> Tensor:
+        """`gelu` and then `linear`."""
 
     def gate(self, x: Tensor, gate: Tensor) -> Tensor:
         """`x * sigmoid(gate)` on `[tokens, heads, size]`. May overwrite `x`."""

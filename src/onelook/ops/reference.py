@@ -7,29 +7,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from onelook.ops.batch import NO_SLOT, Batch, Indexes, Run
-from onelook.ops.interface import DeltaState, DeltaWeights, KeyValues, Matrix, Norm, Rotation
+from onelook.ops.interface import NO_LORAS, Backend, DeltaState, DeltaWeights, KeyValues, Linear, Loras, Norm, Rotation
+from onelook.ops.plain_linear import PlainLinear
 
 QUERY_BLOCK = 512
 VOCABULARY_BLOCK = 2048
 DELTA_CHUNK = 64
 L2_EPS = 1e-6
-
-
-class PlainMatrix:
-    """On a CPU the weights stay as they are stored, and are converted for each product if they must be."""
-
-    def __init__(self, parts: Sequence[Tensor], bias: Tensor | None, device: torch.device, dtype: torch.dtype) -> None:
-        self.parts = list(parts) if device.type == "cpu" else [torch.cat([p.to(device, dtype) for p in parts])]
-        self.bias = None if bias is None else bias.to(device, dtype)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if len(self.parts) == 1:
-            return functional.linear(x, self.parts[0].to(x.dtype), self.bias)
-        product = torch.cat([functional.linear(x, part.to(x.dtype)) for part in self.parts], dim=1)
-        return product if self.bias is None else product.add_(self.bias)
-
-    def pack(self) -> None:
-        """Plain products have nothing to prepare."""
 
 
 class ReferenceOps:
@@ -40,8 +24,16 @@ class ReferenceOps:
         self.dtype = dtype
         self.precision = str(dtype).removeprefix("torch.")
 
-    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, *, sensitive: bool = False) -> Matrix:
-        return PlainMatrix(parts, bias, self.device, self.dtype)
+    def describe(self) -> Backend:
+        return Backend("plain PyTorch")
+
+    def linear(
+        self, parts: Sequence[Tensor], bias: Tensor | None = None, loras: Loras = NO_LORAS, *, sensitive: bool = False
+    ) -> Linear:
+        return PlainLinear(parts, bias, loras, self.device, self.dtype)
+
+    def prepare(self, batch: Batch, taps: int) -> None:
+        pass
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return torch.cat([hidden @ block.float().T for block in weight.split(VOCABULARY_BLOCK)], dim=1)
@@ -57,6 +49,15 @@ class ReferenceOps:
 
     def gelu(self, x: Tensor) -> Tensor:
         return functional.gelu(x, approximate="tanh")
+
+    def norm_linear(self, residual: Tensor, update: Tensor, norm: Norm, linear: Linear, adapter: str | None) -> Tensor:
+        return linear(self.add_norm(residual, update, norm), adapter)
+
+    def swiglu_linear(self, x: Tensor, linear: Linear, adapter: str | None) -> Tensor:
+        return linear(self.swiglu(x), adapter)
+
+    def gelu_linear(self, x: Tensor, linear: Linear, adapter: str | None) -> Tensor:
+        return linear(self.gelu(x), adapter)
 
     def gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return x * gate.sigmoid()

@@ -1,6 +1,7 @@
 """The tuned CPU ops."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numba
 import numpy as np
@@ -12,7 +13,8 @@ from onelook.ops.cpu import attention, delta, elementwise, hardware, int16, prod
 from onelook.ops.cpu.dots import dots
 from onelook.ops.cpu.int8 import Int8Kind
 from onelook.ops.cpu.results import result
-from onelook.ops.interface import DeltaState, DeltaWeights, KeyValues, Matrix, Norm, Rotation
+from onelook.ops.interface import NO_LORAS, DeltaState, DeltaWeights, KeyValues, Linear, Loras, Norm, Rotation
+from onelook.ops.plain_linear import PlainLinear
 from onelook.ops.reference import ReferenceOps
 
 
@@ -29,13 +31,22 @@ class CpuOps(ReferenceOps):
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         torch.set_num_threads(threads)  # starting Numba's pool resets the OpenMP count that the two share
 
-    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, *, sensitive: bool = False) -> Matrix:
+    def linear(
+        self, parts: Sequence[Tensor], bias: Tensor | None = None, loras: Loras = NO_LORAS, *, sensitive: bool = False
+    ) -> Linear:
+        layer: Any = PlainLinear(parts, bias, loras, self.device, self.dtype)
+        matrix = self.matrix(parts, bias, sensitive=sensitive)
+        layer.base, layer.pack = matrix, matrix.pack
+        linear: Linear = layer
+        return linear
+
+    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, *, sensitive: bool = False) -> Any:
         if self.int8 and not sensitive and bias is None and parts[0].shape[1] % self.int8.INPUT_MULTIPLE == 0:
             return self.int8(parts)
         if self.in_int16 and all(map(int16.can_multiply, parts)):
             return int16.Int16Matrix(parts, bias)
         if not products.can_pack() or (self.dtype == torch.bfloat16 and not hardware.has_fast_bfloat16()):
-            return super().matrix(parts, bias)
+            return super().linear(parts, bias)
         if self.dtype.itemsize > parts[0].dtype.itemsize:
             return products.WidenedMatrix(parts, bias)
         return products.PackedMatrix(parts, bias, self.dtype)

@@ -11,7 +11,7 @@ from torch import Tensor
 from onelook.ops.cpu.dots import dots
 from onelook.ops.cpu.hardware import has_onednn
 from onelook.ops.cpu.results import result
-from onelook.ops.reference import PlainMatrix
+from onelook.ops.plain_linear import PlainLinear
 
 WIDENED_VALUES = 1 << 22
 """How much of a weight is held in float32 at a time."""
@@ -42,7 +42,7 @@ class PackedMatrix:
     """Multiplies by the mapped weights until `pack` copies them into oneDNN's blocked layout."""
 
     def __init__(self, parts: Sequence[Tensor], bias: Tensor | None, dtype: torch.dtype) -> None:
-        self.plain: PlainMatrix | None = PlainMatrix(parts, bias, torch.device("cpu"), dtype)
+        self.plain: PlainLinear | None = PlainLinear(parts, bias, {}, torch.device("cpu"), dtype)
         self.bias, self.dtype = self.plain.bias, dtype
 
     def __call__(self, x: Tensor) -> Tensor:

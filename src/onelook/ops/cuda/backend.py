@@ -11,7 +11,7 @@ from onelook.ops.cuda import attention, delta, elementwise
 from onelook.ops.cuda.recorder import Recorder, Work
 from onelook.ops.cuda.tables import PlacedBatch, addresses, place
 from onelook.ops.cuda.tiles import Tuning
-from onelook.ops.interface import DeltaState, DeltaWeights, KeyValues, Norm, Rotation
+from onelook.ops.interface import Backend, DeltaState, DeltaWeights, KeyValues, Norm, Rotation
 from onelook.ops.reference import ReferenceOps
 
 
@@ -24,6 +24,9 @@ class CudaOps(ReferenceOps):
         self.plain: set[str] = set()
         """The ops that run in their plain form."""
         self._patch_count: Tensor | None = None
+
+    def describe(self) -> Backend:
+        return Backend("Triton", tuple(sorted(self.plain)))
 
     def use_plain(self, op: str) -> None:
         self.plain.add(op)
