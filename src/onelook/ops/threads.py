@@ -1,0 +1,51 @@
+"""How many threads PyTorch uses, without changing that for the program around us."""
+
+import math
+import os
+import threading
+from pathlib import Path
+
+import psutil
+import torch
+
+_ONE_CHANGE_AT_A_TIME = threading.Lock()
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """`OMP_NUM_THREADS` or else the physical cores, within the affinity and the container's quota."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    limits = [(asked.isdecimal() and int(asked)) or psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup versions 2 and 1
+        if (cgroup / names[0]).exists():
+            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
+            if quota.isdigit():
+                limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def use_threads(count: int) -> None:
+    """Set the count of the calling thread alone.
+
+    `torch.set_num_threads` also sets the count that new threads start with. A short-lived thread reads that count
+    first, and puts it back afterwards.
+    """
+    read, changed = threading.Event(), threading.Event()
+
+    def keep_default() -> None:
+        default = torch.get_num_threads()
+        read.set()
+        changed.wait()
+        torch.set_num_threads(default)
+
+    with _ONE_CHANGE_AT_A_TIME:
+        torch.get_num_threads()  # A thread takes the default at its first use of PyTorch, which must not come later.
+        keeper = threading.Thread(target=keep_default, daemon=True)
+        keeper.start()
+        read.wait()
+        try:
+            torch.set_num_threads(count)
+        finally:
+            changed.set()
+            keeper.join()
