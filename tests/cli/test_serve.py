@@ -19,8 +19,8 @@ from support.servers import PATIENCE, head, wait_until
 def load_arguments(monkeypatch):
     """What `serve` with these flags would load the model with."""
 
-    def stop(_, **more):
-        raise SetupError(more)
+    def stop(options, say, **more):
+        raise SetupError({name: value for name, value in more.items() if value is not None})
 
     def run(*flags):
         with pytest.raises(SetupError) as caught:
@@ -28,13 +28,14 @@ def load_arguments(monkeypatch):
         return caught.value.args[0]
 
     monkeypatch.setattr(ModelOptions, "load", stop)
-    monkeypatch.setattr("onelook.cli.serve.start_log", lambda: None)
+    monkeypatch.setattr("onelook.cli.serve.start_log", lambda _: None)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.delenv("ONELOOK_API_KEY", raising=False)
     return run
 
 
 def test_flags_reach_the_engine(load_arguments):
-    assert load_arguments() == {"cache_size": None, "max_waiting": 64, "slice_tokens": None}
+    assert load_arguments() == {"max_waiting": 64}
     flags = ["--cache-size", "1.5GiB", "--max-waiting", "3", "--slice-tokens", "99"]
     assert load_arguments(*flags) == {"cache_size": 3 * 2**29, "max_waiting": 3, "slice_tokens": 99}
     assert load_arguments("--cache-size", "0")["cache_size"] == 0

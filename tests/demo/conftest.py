@@ -29,5 +29,5 @@ def demo_url(demo_engine):
 @pytest.fixture
 def locked_url(demo_engine):
     """A server whose key is "sesame"."""
-    with serving(demo_engine, Settings(api_key="sesame")) as url:
+    with serving(demo_engine, Settings(api_keys=("sesame",))) as url:
         yield url

@@ -8,7 +8,7 @@ import zlib
 import pytest
 from pytest import approx
 
-from onelook.server.body import zstd
+from onelook.server.plumbing.body import zstd
 from support.bodies import body, picture, probabilities, screenshot_body
 from support.servers import connect, head, serving, wait_until
 

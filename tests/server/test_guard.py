@@ -11,7 +11,7 @@ from support.servers import connect, head, serving, url
 
 @pytest.fixture(scope="module")
 def locked(engine):
-    with serving(engine, api_key="s3cret") as client:
+    with serving(engine, api_keys=("other", "s3cret")) as client:
         yield client
 
 
@@ -77,12 +77,15 @@ def test_listening_for_other_machines_needs_a_key_or_an_opt_out(host, monkeypatc
     monkeypatch.setattr(socket, "create_server", create_server)
     with pytest.raises(SetupError, match="set --api-key"):
         open_port(host, 0, Settings())
-    for settings in (Settings(api_key="k"), Settings(no_auth=True)):
+    for settings in (Settings(api_keys=("k",)), Settings(no_auth=True)):
         with pytest.raises(SetupError, match="cannot listen"):
             open_port(host, 0, settings)
 
 
-@pytest.mark.parametrize("settings", [{"api_key": ""}, {"api_key": "clé"}, {"api_key": "k", "no_auth": True}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"api_keys": ("k", "")}, {"api_keys": ("clé",)}, {"api_keys": "word"}, {"api_keys": ("k",), "no_auth": True}],
+)
 def test_a_key_that_cannot_work_is_refused(settings):
     with pytest.raises(SetupError, match="API key"):
         Settings(**settings)

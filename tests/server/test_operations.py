@@ -7,8 +7,8 @@ import pytest
 from fastapi import FastAPI
 from prometheus_client.parser import text_string_to_metric_families
 
-from onelook.server.app import create_app
-from onelook.server.listen import open_port, running, saying_not_ready, url_of
+from onelook.server.app import attach_engine, create_app
+from onelook.server.listen import open_port, running, url_of
 from onelook.server.settings import Settings
 from onelook.server.speed import describe_speed
 from support.bodies import CHECK, body, screenshot_body
@@ -34,15 +34,21 @@ def test_health_answers_while_the_model_is_busy(server, engine, brake, threads):
     assert busy.result().status_code == 200
 
 
-def test_health_says_ready_only_once_the_model_is(engine):
-    settings = Settings()
-    with open_port("127.0.0.1", 0, settings) as listener:
-        with saying_not_ready(listener, settings):
-            loading = httpx2.get(f"{url_of(listener)}/health", trust_env=False)
-        with running(create_app(engine), listener, settings):
-            ready = httpx2.get(f"{url_of(listener)}/health", trust_env=False)
-    assert (loading.status_code, loading.json()["status"], loading.headers["retry-after"]) == (503, "loading", "5")
-    assert (ready.status_code, ready.json()["status"]) == (200, "ready")
+def test_while_the_model_loads_the_pages_are_served_and_everything_else_says_to_wait(engine):
+    settings, app = Settings(), create_app(None)
+    with (
+        open_port("127.0.0.1", 0, settings) as listener,
+        running(app, listener, settings),
+        httpx2.Client(base_url=url_of(listener), trust_env=False) as client,
+    ):
+        assert [client.get(path).status_code for path in ("/", "/static/main.js", "/docs")] == [200] * 3
+        for reply in (client.get("/health"), client.get("/v1/models"), client.post("/v1/systemone", json=body())):
+            assert (reply.status_code, reply.json()["status"], reply.headers["retry-after"]) == (503, "loading", "5")
+        for path in ("/decide", "/v1/decisions", "/v1/chat/completions"):
+            assert client.post(path, json={}).status_code == 503
+        attach_engine(app, engine)
+        assert client.get("/health").json()["status"] == "ready"
+        assert client.post("/v1/systemone", json=body()).status_code == 200
 
 
 def test_a_models_notice_shows_wherever_its_name_does(server, engine, monkeypatch):
@@ -131,7 +137,7 @@ def test_the_description_is_whole_and_its_examples_work(server, path):
 
 
 def test_the_app_works_under_a_path_prefix(engine):
-    settings, outer = Settings(api_key="k"), FastAPI()
+    settings, outer = Settings(api_keys=("k",)), FastAPI()
     outer.mount("/agents", create_app(engine, settings))
     with (
         open_port("127.0.0.1", 0, settings) as listener,

@@ -23,9 +23,9 @@ def load(checkpoint, **options):
 
 
 @contextmanager
-def serving(engine, **settings):
+def serving(engine, api_key=None, **settings):
     """Yields a client whose `base_url` is a new server on this engine."""
-    settings = Settings(**settings)
+    settings = Settings(**({"api_keys": (api_key,)} if api_key else {}) | settings)
     with (
         open_port("127.0.0.1", 0, settings) as listener,
         running(create_app(engine, settings), listener, settings),

@@ -1,93 +1,110 @@
 """`onelook serve`."""
 
-import signal
-import sys
-from typing import TYPE_CHECKING, Annotated, Any
+import logging
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
 from onelook.cli.options import ModelOptions, with_model_options
 from onelook.cli.sizes import parse_size
 from onelook.cli.terminal import say
-from onelook.protocol.errors import RequestError, SetupError
+from onelook.protocol.errors import OnelookError, SetupError
 from onelook.protocol.limits import MAX_BODY_BYTES
-from onelook.server.settings import DEFAULT_MAX_WAITING, Settings
-from onelook.server.startup import settle, start_log
+from onelook.server.plumbing.logs import start_log
+from onelook.server.settings import DEFAULT_MAX_WAITING, DEFAULT_UPLOAD_SECONDS, LogFormat, LogLevel, Settings
 
-if TYPE_CHECKING:
-    from onelook.engine.engine import Engine
-
-
-def _flag(text: str, *names: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Load", **settings)
+_DEFAULT_PORT = 8000
+_log = logging.getLogger("onelook.server")
 
 
-def _size(text: str) -> Any:
-    return _flag(text, parser=parse_size, metavar="SIZE", show_default=False)
+def _flag(name: str, text: str, panel: str | None = None, **settings: Any) -> Any:
+    """The option `--some-name`, which the variable `ONELOOK_SOME_NAME` also sets."""
+    variable = f"ONELOOK_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", envvar=variable, help=text, rich_help_panel=panel, **settings)
 
 
-def _ray(text: str, **settings: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel="Replicas (the ray extra)", show_default=False, **settings)
+def _limit(name: str, text: str, **settings: Any) -> Any:
+    return _flag(name, text, "Limits", **settings)
+
+
+def _size(name: str, text: str) -> Any:
+    return _limit(name, text, parser=parse_size, metavar="SIZE")
+
+
+def _ray(name: str, text: str, **settings: Any) -> Any:
+    return _flag(name, text, "Replicas (the ray extra)", **settings)
+
+
+def _parse_port(value: str | int) -> int:
+    text = str(value).strip()
+    if text.startswith("tcp://"):  # Kubernetes sets ONELOOK_PORT to this when there is a Service named onelook
+        return _DEFAULT_PORT
+    if not (text.isdecimal() and int(text) <= 65535):
+        raise typer.BadParameter(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
 
 
 @with_model_options
 def serve(
     options: ModelOptions,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
+    host: Annotated[str, _flag("host", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _flag("port", "0 picks a free port.", parser=_parse_port, metavar="PORT")] = _DEFAULT_PORT,
     api_key: Annotated[
-        str | None, typer.Option(envvar="ONELOOK_API_KEY", help="Require this Bearer key.", show_default=False)
+        list[str] | None, _flag("api-key", "Require a Bearer key. Repeat it to give each tenant its own.")
     ] = None,
-    no_auth: Annotated[bool, typer.Option("--no-auth", help="Serve other machines without a key.")] = False,
-    cache_size: Annotated[int | None, _size("Memory for cached screenshots; 0: none. On a CPU: 512MiB.")] = None,
-    max_waiting: Annotated[int, _flag("Answer 429 when this many requests wait.", min=1)] = DEFAULT_MAX_WAITING,
-    slice_tokens: Annotated[int | None, _flag("Most tokens in a pass. On a CPU: 512.", min=1)] = None,
-    max_body_size: Annotated[int | None, _size("Refuse larger bodies. Default: 32MiB.")] = None,
-    upload_timeout: Annotated[float, _flag("Seconds that a request may take to arrive.", min=1, max=3600)] = 30,
-    replicas: Annotated[int | None, _ray("Run this many copies of the model on Ray Serve.", min=1)] = None,
-    ray_address: Annotated[str | None, _ray("A running cluster. Default: one on this machine alone.")] = None,
-    gpus: Annotated[float | None, _ray("Each replica's share of a GPU. Default: an even one.", min=0, max=1)] = None,
-    max_ongoing: Annotated[int | None, _ray("Requests in a replica at once. CPU: 4, GPU: 16.", min=1)] = None,
+    no_auth: Annotated[bool, _flag("no-auth", "Serve other machines without a key.")] = False,
+    log_level: Annotated[LogLevel, _flag("log-level", "info logs each request.", case_sensitive=False)] = "info",
+    log_format: Annotated[LogFormat, _flag("log-format", "json writes one object a line.")] = "text",
+    cache_size: Annotated[
+        int | None, _size("cache-size", "Memory for cached screenshots; 0: none. Default: up to 512MiB.")
+    ] = None,
+    max_waiting: Annotated[
+        int, _limit("max-waiting", "Answer 429 when this many requests wait.", min=1)
+    ] = DEFAULT_MAX_WAITING,
+    max_waiting_bytes: Annotated[
+        int | None, _size("max-waiting-bytes", "Answer 429 when waiting requests hold this much. Default: 512MiB.")
+    ] = None,
+    slice_tokens: Annotated[int | None, _limit("slice-tokens", "Most tokens in a pass. On a CPU: 512.", min=1)] = None,
+    max_body_size: Annotated[int | None, _size("max-body-size", "Refuse larger bodies. Default: 32MiB.")] = None,
+    upload_timeout: Annotated[
+        float, _limit("upload-timeout", "Seconds that a request may take to arrive.", min=1, max=3600)
+    ] = DEFAULT_UPLOAD_SECONDS,
+    replicas: Annotated[int | None, _ray("replicas", "Run this many copies of the model on Ray Serve.", min=1)] = None,
+    ray_address: Annotated[str | None, _ray("ray-address", "A running cluster. Default: one on this machine.")] = None,
+    gpus: Annotated[float | None, _ray("gpus", "Each replica's share of a GPU. Default: even.", min=0, max=1)] = None,
+    max_ongoing: Annotated[
+        int | None, _ray("max-ongoing", "Requests in a replica at once. CPU: 4, GPU: 16.", min=1)
+    ] = None,
 ) -> None:
     """Serve the System One API, with a playground."""
-    from onelook.server.app import create_app
-    from onelook.server.listen import open_port, run, saying_not_ready, url_of
+    from onelook.server import standalone
+    from onelook.server.ray_app.launch import Fleet, serve_replicas
 
     settings = Settings(
-        api_key=api_key if api_key is None else api_key.strip(),
+        api_keys=tuple(key.strip() for key in api_key or ()),
         no_auth=no_auth,
         max_body_bytes=max_body_size or MAX_BODY_BYTES,
         upload_seconds=upload_timeout,
         max_waiting=max_waiting,
+        log_level=log_level,
+        log_format=log_format,
     )
-    if replicas:
-        from onelook.cli.replicas import Fleet, serve_replicas
-
-        model = options.arguments() | {"cache_size": cache_size, "slice_tokens": slice_tokens}
-        serve_replicas(Fleet(replicas, ray_address, gpus, max_ongoing), model, host, port, settings)
-        return
-    if (ray_address, gpus, max_ongoing) != (None, None, None):
+    if not replicas and (ray_address, gpus, max_ongoing) != (None, None, None):
         raise SetupError("--ray-address, --gpus and --max-ongoing need --replicas")
-    with open_port(host, port, settings) as listener:
-        start_log()
-        with saying_not_ready(listener, settings):
-            engine = options.load(cache_size=cache_size, max_waiting=max_waiting, slice_tokens=slice_tokens)
-            _say_speed(engine)
-            app = create_app(engine, settings)
-            settle()
-        with engine:
-            # uvicorn finishes the accepted work, then passes the signal on to this handler.
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-            say(f"Ready on {url_of(listener)}: the playground is at /, the API's description at /docs.")
-            run(app, listener, settings)
-
-
-def _say_speed(engine: "Engine") -> None:
-    from onelook.server.speed import describe_speed, measure_speed
-
+    start_log(settings)
+    tell: Callable[[str], None] = _log.info if log_format == "json" else say
+    if any("," in key for key in settings.api_keys):
+        tell("An API key has a comma, which counts as part of it. In ONELOOK_API_KEY, spaces separate several keys.")
+    sizes = {"cache_size": cache_size, "slice_tokens": slice_tokens, "max_waiting_bytes": max_waiting_bytes}
     try:
-        say(describe_speed(measure_speed(engine)))
-    except RequestError as error:
-        say(f"The speed is not measured, since the limits refuse even a small request: {error.message}")
-    except SetupError as error:
-        say(f"warning: decisions will be refused, since {error}")
+        if replicas:
+            fleet = Fleet(replicas, ray_address, gpus, max_ongoing)
+            serve_replicas(fleet, options.arguments() | sizes, host, port, settings, tell)
+        else:
+            standalone.serve(lambda: options.load(tell, **sizes, max_waiting=max_waiting), host, port, settings, tell)
+    except (OnelookError, OSError) as error:
+        if log_format == "text":
+            raise
+        _log.error("%s", error)
+        raise typer.Exit(1) from None

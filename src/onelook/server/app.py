@@ -11,15 +11,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 import onelook
-from onelook.server import chat, cua, decisions, status, systemone
-from onelook.server.errors import error_response
-from onelook.server.guard import Guard
-from onelook.server.metrics import Metrics
-from onelook.server.openapi import complete_description
 from onelook.server.pages import add_pages
-from onelook.server.service import Service
+from onelook.server.plumbing.budget import BodyBudget
+from onelook.server.plumbing.errors import error_response
+from onelook.server.plumbing.guard import Guard
+from onelook.server.plumbing.metrics import Metrics
+from onelook.server.plumbing.openapi import complete_description
+from onelook.server.plumbing.service import Service
+from onelook.server.plumbing.tracing import Tracing, route_path
+from onelook.server.routes import chat, cua, decisions, status, systemone
 from onelook.server.settings import Settings
-from onelook.server.tracing import Tracing, route_path
 
 if TYPE_CHECKING:
     from onelook.engine.engine import Engine
@@ -27,8 +28,8 @@ if TYPE_CHECKING:
 ROUTERS = (systemone.router, cua.router, decisions.router, chat.router, status.router)
 
 
-def create_app(engine: "Engine", settings: Settings | None = None) -> FastAPI:
-    """The engine stays the caller's to close. Routes reach it through `service_of(request)`."""
+def create_app(engine: "Engine | None", settings: Settings | None = None) -> FastAPI:
+    """Without an engine, the app serves its pages and answers 503 until `attach_engine`. It never closes the engine."""
     settings = settings or Settings()
     app = FastAPI(
         title="onelook",
@@ -39,16 +40,25 @@ def create_app(engine: "Engine", settings: Settings | None = None) -> FastAPI:
         lifespan=_lifespan,
         exception_handlers={HTTPException: _refuse},
     )
-    app.state.service = Service(engine, settings)
-    app.state.metrics = Metrics(engine)
+    app.state.service = Service(settings)
+    app.state.metrics = Metrics()
     app.state.started = datetime.now(UTC)
     for router in ROUTERS:
         app.include_router(router)
     add_pages(app)
-    complete_description(app, needs_key=settings.api_key is not None)
+    complete_description(app, needs_key=bool(settings.api_keys))
+    app.add_middleware(BodyBudget, max_body_bytes=settings.max_body_bytes)
     app.add_middleware(Guard, settings=settings)
     app.add_middleware(Tracing, metrics=app.state.metrics)  # the last added is the outermost
+    if engine is not None:
+        attach_engine(app, engine)
     return app
+
+
+def attach_engine(app: FastAPI, engine: "Engine") -> None:
+    """End the loading state. It may be called from any thread, while the app is serving."""
+    app.state.metrics.watch(engine)
+    app.state.service.attach(engine)
 
 
 @asynccontextmanager

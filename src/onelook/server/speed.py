@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import PIL.Image
 
+from onelook.protocol.errors import RequestError, SetupError
 from onelook.protocol.image import Image
 from onelook.protocol.questions import Choice
 
@@ -19,8 +20,18 @@ _PROBE_SIZE = (448, 288)
 _PROBES, _PROBE_SECONDS = 3, 1.0
 
 
+def report_speed(engine: "Engine") -> str:
+    """Measure the engine, and say what was found or why nothing could be."""
+    try:
+        return describe_speed(measure_speed(engine))
+    except RequestError as error:
+        return f"The speed is not measured, since the limits refuse even a small request: {error.message}"
+    except SetupError as error:
+        return f"warning: decisions will be refused, since {error}"
+
+
 def measure_speed(engine: "Engine") -> float:
-    """Tokens a second on a small request, a sixth of a real one. A fast machine has time for the best of a few."""
+    """Tokens a second on a request about a sixth of the typical size. A fast machine reports its best of three."""
     started, speeds = time.perf_counter(), list[float]()
     while len(speeds) < _PROBES and time.perf_counter() - started < _PROBE_SECONDS:
         speeds.append(_probe(engine, len(speeds)))

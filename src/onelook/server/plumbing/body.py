@@ -3,10 +3,9 @@
 import asyncio
 import sys
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import numpy as np
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
@@ -14,13 +13,17 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from onelook.protocol.errors import OverloadedError, RequestError
+from onelook.protocol.errors import RequestError
 from onelook.protocol.limits import MAX_IMAGES
+from onelook.server.plumbing.budget import Lease
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
+
+_BYTES_PER_VALUE = 100
+"""About what Python needs for one small JSON value, such as `{}`."""
 
 
 @dataclass(frozen=True)
@@ -30,32 +33,14 @@ class Body:
     document: bytes
     parts: dict[str, bytes] = field(default_factory=dict)
 
-
-class Allowance:
-    """Bounds the bytes that all uploads hold together. Only the event loop touches it."""
-
-    def __init__(self, size: int) -> None:
-        self._left = size
-
-    @contextmanager
-    def lend(self) -> Iterator[Callable[[int], None]]:
-        """Yields a function that takes bytes, which are given back at the end of the block."""
-        taken = 0
-
-        def take(size: int) -> None:
-            nonlocal taken
-            if size > self._left:
-                raise OverloadedError(1)
-            self._left -= size
-            taken += size
-
-        try:
-            yield take
-        finally:
-            self._left += taken
+    def memory_when_parsed(self) -> int:
+        """An estimate that counts values by their commas and brackets, since 1 MB of `{},` parses to over 20 MB."""
+        document = np.frombuffer(self.document, np.uint8)
+        values = sum(int(np.count_nonzero(document == mark)) for mark in b",[{")
+        return len(self.document) + _BYTES_PER_VALUE * values + sum(map(len, self.parts.values()))
 
 
-async def receive(http: Request, limit: int, seconds: float, take: Callable[[int], None]) -> bytes:
+async def receive(http: Request, limit: int, seconds: float, lease: Lease) -> bytes:
     declared = http.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > limit:
         raise _too_large(limit)
@@ -66,7 +51,7 @@ async def receive(http: Request, limit: int, seconds: float, take: Callable[[int
                 size += len(chunk)
                 if size > limit:
                     raise _too_large(limit)
-                take(len(chunk))
+                lease.hold(size)
                 chunks.append(chunk)
     except TimeoutError:
         raise HTTPException(408, f"the body did not arrive within {seconds:g} s", {"connection": "close"}) from None
@@ -74,7 +59,7 @@ async def receive(http: Request, limit: int, seconds: float, take: Callable[[int
 
 
 def unpack(raw: bytes, headers: Headers, limit: int) -> Body:
-    """Whatever is not multipart is read as JSON, since `curl -d` labels JSON as a form."""
+    """Decompress and split a body. Whatever is not multipart is JSON, since `curl -d` labels JSON as a form."""
     data = _decompress(raw, headers.get("content-encoding", "").strip().lower(), limit)
     kind, parameters = parse_options_header(headers.get("content-type"))
     if kind.lower() != b"multipart/form-data":
@@ -107,7 +92,7 @@ def _decompress(raw: bytes, encoding: str, limit: int) -> bytes:
 
 
 class _Parts:
-    """Starlette's form parser would spool a large screenshot to disk, so this one listens to the events itself."""
+    """Collects a multipart body's parts in memory. Starlette's form parser would spool a large screenshot to disk."""
 
     def __init__(self) -> None:
         self._parts: dict[str, bytes] = {}

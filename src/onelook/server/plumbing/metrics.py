@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 if TYPE_CHECKING:
     from onelook.engine.engine import Engine
@@ -13,8 +14,7 @@ _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120
 
 
 class Metrics:
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
+    def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         self._requests = Counter("onelook_requests", "Requests finished.", ["route", "status"], registry=registry)
         self._seconds = Histogram(
@@ -29,7 +29,9 @@ class Metrics:
             ]
         }
         ProcessCollector(registry=registry)
-        registry.register(self)
+
+    def watch(self, engine: "Engine") -> None:
+        self._registry.register(_EngineCollector(engine))
 
     def observe(self, route: str, status: int, seconds: float, counts: Mapping[str, int]) -> None:
         self._requests.labels(route, status).inc()
@@ -38,14 +40,20 @@ class Metrics:
         for name, total in self._totals.items():
             total.inc(counts.get(name, 0))
 
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+class _EngineCollector(Collector):
+    """The engine's own counts, which the registry asks for at each scrape."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+
     def collect(self) -> Iterator[Metric]:
-        """The engine's own counts, which the registry asks for at each scrape."""
         stats = self._engine.stats()
         yield CounterMetricFamily("onelook_passes", "Passes through the model.", stats.passes)
         yield CounterMetricFamily("onelook_computed_tokens", "Tokens run through the model.", stats.tokens_computed)
         yield CounterMetricFamily("onelook_images_encoded", "Images run through the model.", stats.images_encoded)
         yield GaugeMetricFamily("onelook_waiting_requests", "Requests accepted and not yet answered.", stats.waiting)
         yield GaugeMetricFamily("onelook_cache_bytes", "Memory that cached prefixes hold.", stats.cache_bytes)
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry)

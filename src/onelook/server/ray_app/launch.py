@@ -5,7 +5,7 @@ import math
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -16,18 +16,18 @@ import psutil
 
 from onelook.checkpoint import open_checkpoint
 from onelook.checkpoint.memory import available_memory
-from onelook.cli.terminal import say
 from onelook.protocol.errors import SetupError
-from onelook.server.listen import open_port, url_of
-from onelook.server.ray_cluster import joined_cluster, own_cluster
+from onelook.server.listen import open_port, ready_message, url_of
+from onelook.server.ray_app.cluster import joined_cluster, own_cluster
 from onelook.server.settings import Settings
 
 if TYPE_CHECKING:
     from ray.serve import Application
 
-    from onelook.server.ray_app import Share
+    from onelook.server.ray_app.deployment import Share
 
 APP_NAME = "onelook"
+Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -40,19 +40,24 @@ class Fleet:
     max_ongoing: int | None
 
 
-def serve_replicas(fleet: Fleet, model: dict[str, Any], host: str, port: int, settings: Settings) -> None:
+def serve_replicas(fleet: Fleet, model: dict[str, Any], host: str, port: int, settings: Settings, say: Say) -> None:
     """`model` holds arguments of `onelook.load`."""
     if find_spec("ray") is None:
         raise SetupError("--replicas needs Ray Serve: pip install 'onelook[ray]'")
-    folders = {name: Path(model[name]).expanduser() for name in ("model", "adapter") if model.get(name)}
-    model = model | {name: str(folder.absolute()) for name, folder in folders.items() if folder.is_dir()}
+    model = model | _absolute_paths(model)
     if fleet.address is None:
-        _serve_here(fleet, model, host, port, settings)
+        _serve_here(fleet, model, host, port, settings, say)
     else:
-        _serve_on_cluster(fleet, fleet.address, model, host, port, settings)
+        _serve_on_cluster(fleet, fleet.address, model, host, port, settings, say)
 
 
-def _serve_here(fleet: Fleet, model: dict[str, Any], host: str, port: int, settings: Settings) -> None:
+def _absolute_paths(model: dict[str, Any]) -> dict[str, str]:
+    """Replicas have another working folder. A name that is not a path here stays as it is, as it may be a Hub id."""
+    paths = {name: Path(model[name]).expanduser() for name in ("model", "adapter", "calibration") if model.get(name)}
+    return {name: str(path.absolute()) for name, path in paths.items() if path.exists()}
+
+
+def _serve_here(fleet: Fleet, model: dict[str, Any], host: str, port: int, settings: Settings, say: Say) -> None:
     with open_port(host, port, settings) as listener:  # only to check the address and to pick a port
         url, (host, port, *_) = url_of(listener), listener.getsockname()
     checkpoint = open_checkpoint(model.get("model"), model.get("adapter"))  # downloads once, for all replicas
@@ -60,23 +65,23 @@ def _serve_here(fleet: Fleet, model: dict[str, Any], host: str, port: int, setti
         import ray
         from ray import serve
 
-        from onelook.server.ray_app import application
+        from onelook.server.ray_app.deployment import application
 
         share = local_share(fleet, model, ray.cluster_resources())
         if not share.gpus:
             _check_memory(share.replicas, checkpoint.memory_needed(1.2 if model.get("dtype") == "int8" else 2))
-        with _deployed(application(model, settings, share), share, host, port):
-            say(f"Ready on {url}: the playground is at /, the API's description at /docs.")
+        with _deployed(application(model, settings, share), share, host, port, say):
+            say(ready_message(url))
             _wait()
         serve.shutdown()
 
 
 def _serve_on_cluster(
-    fleet: Fleet, address: str, model: dict[str, Any], host: str, port: int, settings: Settings
+    fleet: Fleet, address: str, model: dict[str, Any], host: str, port: int, settings: Settings, say: Say
 ) -> None:
     from ray import serve
 
-    from onelook.server.ray_app import application, check_guarded, cluster_share
+    from onelook.server.ray_app.deployment import application, check_guarded, cluster_share
 
     share = cluster_share(fleet.replicas, model.get("threads"), fleet.gpus, fleet.max_ongoing)
     check_guarded(settings)
@@ -86,14 +91,14 @@ def _serve_on_cluster(
     with joined_cluster(address):
         if APP_NAME in serve.status().applications:
             raise SetupError(f"the cluster already runs an application named {APP_NAME}: delete it first")
-        with _deployed(app, share, host, port):
+        with _deployed(app, share, host, port, say):
             say(f"Ready on the cluster's Serve proxies: on {host} port {port}, unless they were running before.")
             _wait()
 
 
 def local_share(fleet: Fleet, model: dict[str, Any], resources: dict[str, float]) -> "Share":
     """An even share of this machine. Ray would wait for ever for one that does not fit."""
-    from onelook.server.ray_app import Share
+    from onelook.server.ray_app.deployment import Share
 
     cpus, cards, count = int(resources.get("CPU", 0)), int(resources.get("GPU", 0)), fleet.replicas
     threads = model.get("threads") or max(1, min(cpus, psutil.cpu_count(logical=False) or cpus) // count)
@@ -118,7 +123,7 @@ def _check_memory(replicas: int, each: int) -> None:
 
 
 @contextmanager
-def _deployed(app: "Application", share: "Share", host: str, port: int) -> Iterator[None]:
+def _deployed(app: "Application", share: "Share", host: str, port: int, say: Say) -> Iterator[None]:
     """Deleting the application lets its replicas finish what they have accepted."""
     from ray import serve
     from ray.exceptions import RayError

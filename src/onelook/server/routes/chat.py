@@ -17,12 +17,12 @@ from starlette.types import Receive, Scope, Send
 from onelook.protocol.chat import Completion
 from onelook.protocol.document import read_object
 from onelook.protocol.errors import OnelookError
-from onelook.server.body import Body
-from onelook.server.chat_request import ChatRequest
-from onelook.server.errors import error_response, log_failure
-from onelook.server.openapi import documented
-from onelook.server.service import service_of, while_connected
-from onelook.server.tracing import trace_of
+from onelook.server.plumbing.body import Body
+from onelook.server.plumbing.errors import error_response, log_failure
+from onelook.server.plumbing.openapi import documented
+from onelook.server.plumbing.service import service_of, while_connected
+from onelook.server.plumbing.tracing import trace_of
+from onelook.server.routes.chat_request import ChatRequest
 
 router = APIRouter(tags=["Generation"])
 _PATH = "/v1/chat/completions"

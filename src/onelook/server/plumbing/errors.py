@@ -22,8 +22,16 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     500: "api_error",
     501: "api_error",
+    503: "unavailable_error",
 }
 _log = logging.getLogger("onelook.server")
+
+
+class LoadingError(OnelookError):
+    """The server listens, but its model is not ready yet."""
+
+    def __init__(self) -> None:
+        super().__init__("the model is still loading")
 
 
 def error_response(error: Exception, path: str) -> JSONResponse:
@@ -37,11 +45,12 @@ def error_response(error: Exception, path: str) -> JSONResponse:
         return JSONResponse({"error": body}, 400 if status == 422 else status, headers)
     if status == 422:
         return JSONResponse({"detail": [{"loc": ["body", *loc], "msg": message, "type": "value_error"}]}, status)
-    return JSONResponse({"detail": {"error_type": kind, "message": message}}, status, headers)
+    state = {"status": "loading"} if isinstance(error, LoadingError) else {}
+    return JSONResponse({**state, "detail": {"error_type": kind, "message": message}}, status, headers)
 
 
 def log_failure(error: Exception) -> None:
-    """Log where the server itself failed. A stranger's exception may quote the request, so its text is left out."""
+    """Log where the server itself failed. A library's exception may quote the request, so its text is left out."""
     if isinstance(error, OnelookError):
         _log.error("%s: %r", type(error).__name__, str(error))
     else:
@@ -58,6 +67,8 @@ def _describe(error: Exception) -> tuple[int, str, dict[str, str]]:
             return error.status_code, error.detail, dict(error.headers or {})
         case ClientDisconnect():
             return CLIENT_LEFT, "the client closed the connection", {}
+        case LoadingError():
+            return 503, str(error), {"retry-after": "5"}
         case SetupError():
             return 501, str(error), {}
         case OnelookError():

@@ -1,21 +1,23 @@
-"""The server as a Ray Serve application. `onelook.server.ray_app:build` is its import path."""
+"""The Ray Serve deployment: its replicas, their share of the hardware, and the router in front of them."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from fastapi import FastAPI
-from pydantic import BaseModel, ByteSize, ConfigDict, Field
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, TypeAdapter
 from ray import serve
 from ray.serve.config import BackpressureConfig, RequestRouterConfig
 
 import onelook
+from onelook.engine.options import LoadOptions
 from onelook.protocol.errors import SetupError
 from onelook.protocol.limits import MAX_BODY_BYTES
 from onelook.server.app import create_app
-from onelook.server.ray_cluster import keep_replica_on_loopback
-from onelook.server.settings import DEFAULT_MAX_WAITING, Settings
-from onelook.server.startup import settle, start_log
+from onelook.server.plumbing.logs import start_log
+from onelook.server.ray_app.cluster import keep_replica_on_loopback
+from onelook.server.settings import DEFAULT_MAX_WAITING, DEFAULT_UPLOAD_SECONDS, LogFormat, LogLevel, Settings
+from onelook.server.standalone import freeze_heap
 
 _ROUTER: dict[str, Any] = {
     "request_router_class": "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter",
@@ -40,10 +42,10 @@ class Replica:
     """One engine behind the same app that `onelook serve` runs alone."""
 
     def __init__(self, model: dict[str, Any], settings: Settings) -> None:
-        start_log()
+        start_log(settings)
         keep_replica_on_loopback()
         self._engine, self._settings = onelook.load(**model), settings
-        settle()
+        freeze_heap()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._engine, self._settings)
@@ -86,45 +88,49 @@ def _within(share: Share, model: dict[str, Any]) -> dict[str, Any]:
 
 
 class Arguments(BaseModel):
-    """The flags of `onelook serve`, with underscores. The key comes from `ONELOOK_API_KEY`, never from a config."""
+    """The flags of `onelook serve`, with underscores. The keys come from `ONELOOK_API_KEY`, never from a config.
 
-    model_config = ConfigDict(extra="forbid")
+    Names that are not listed here are `LoadOptions`.
+    """
 
-    model: str | None = None
-    adapter: str | None = None
-    recipe: str | None = None
-    device: str | None = None
-    dtype: str | None = None
-    max_pixels: int | None = Field(None, ge=0)
-    max_prompt_tokens: int | None = Field(None, ge=1)
-    max_request_tokens: int | None = Field(None, ge=1)
+    model_config = ConfigDict(extra="allow")
+
+    replicas: int = Field(1, ge=1)
+    gpus: float = Field(0, ge=0, le=1)
+    max_ongoing: int | None = Field(None, ge=1)
+
+    no_auth: bool = False
+    max_waiting: int = Field(DEFAULT_MAX_WAITING, ge=1)
+    max_body_size: ByteSize = Field(ByteSize(MAX_BODY_BYTES), gt=0)
+    upload_timeout: float = Field(DEFAULT_UPLOAD_SECONDS, ge=1)
+    log_level: LogLevel = "info"
+    log_format: LogFormat = "text"
+
+    # These two are load options as well, but a config writes them with a unit, as in 4GiB.
     cache_size: ByteSize | None = None
-    slice_tokens: int | None = Field(None, ge=1)
+    max_waiting_bytes: ByteSize | None = None
 
-    replicas: int = Field(1, ge=1, exclude=True)
-    threads: int | None = Field(None, ge=1, exclude=True)
-    gpus: float = Field(0, ge=0, le=1, exclude=True)
-    max_ongoing: int | None = Field(None, ge=1, exclude=True)
+    def load_options(self) -> LoadOptions:
+        given = self.model_extra or {}
+        if unknown := given.keys() - {option.name for option in fields(LoadOptions)}:
+            raise SetupError(f"the application has no argument named {', '.join(sorted(unknown))}")
+        sizes = self.model_dump(include={"cache_size", "max_waiting_bytes"})
+        return TypeAdapter(LoadOptions).validate_python(given | sizes)
 
-    no_auth: bool = Field(False, exclude=True)
-    max_waiting: int = Field(DEFAULT_MAX_WAITING, ge=1, exclude=True)
-    max_body_size: ByteSize = Field(ByteSize(MAX_BODY_BYTES), gt=0, exclude=True)
-    upload_timeout: float = Field(30, ge=1, exclude=True)
-
-
-def build(arguments: Arguments) -> serve.Application:
-    """For `serve run` and KubeRay."""
-    key = os.environ.get("ONELOOK_API_KEY")
-    settings = Settings(
-        api_key=key if key is None else key.strip(),
-        no_auth=arguments.no_auth,
-        max_body_bytes=int(arguments.max_body_size),
-        upload_seconds=arguments.upload_timeout,
-        max_waiting=arguments.max_waiting,
-    )
-    share = cluster_share(arguments.replicas, arguments.threads, arguments.gpus, arguments.max_ongoing)
-    check_guarded(settings)
-    return application(arguments.model_dump(exclude_none=True), settings, share)
+    def application(self) -> serve.Application:
+        options = self.load_options()
+        settings = Settings(
+            api_keys=tuple(os.environ.get("ONELOOK_API_KEY", "").split()),
+            no_auth=self.no_auth,
+            max_body_bytes=int(self.max_body_size),
+            upload_seconds=self.upload_timeout,
+            max_waiting=self.max_waiting,
+            log_level=self.log_level,
+            log_format=self.log_format,
+        )
+        share = cluster_share(self.replicas, options.threads, self.gpus, self.max_ongoing)
+        check_guarded(settings)
+        return application(asdict(options), settings, share)
 
 
 def cluster_share(replicas: int, threads: int | None, gpus: float | None, max_ongoing: int | None) -> Share:
@@ -136,5 +142,5 @@ def cluster_share(replicas: int, threads: int | None, gpus: float | None, max_on
 
 def check_guarded(settings: Settings) -> None:
     """A cluster's proxies may listen on every interface, whatever this application would like."""
-    if not (settings.api_key or settings.no_auth):
+    if not (settings.api_keys or settings.no_auth):
         raise SetupError("other machines could use a cluster's server: set ONELOOK_API_KEY, or no_auth (--no-auth)")

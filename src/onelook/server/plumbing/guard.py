@@ -1,5 +1,6 @@
-"""Who may use the server: holders of the key, or without one, anyone but a web page from another origin."""
+"""Who may use the server: holders of a key or, if it has none, anyone but a web page from another origin."""
 
+import hashlib
 import hmac
 import ipaddress
 import re
@@ -8,8 +9,8 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from onelook.server.plumbing.tracing import route_path
 from onelook.server.settings import Settings
-from onelook.server.tracing import route_path
 
 _PUBLIC = re.compile(r"/|/health|/openapi\.json|/docs(/.*)?|/static/.*")
 _HOST = re.compile(r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))(?::[0-9]+)?")
@@ -24,17 +25,31 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            headers, key = Headers(scope=scope), self._settings.api_key
-            if key is None:
+            headers, keys = Headers(scope=scope), self._settings.api_keys
+            if not keys:
                 _check_origin(headers, self._settings.no_auth)
             elif not (scope["method"] in ("GET", "HEAD") and _PUBLIC.fullmatch(route_path(scope))):
-                _check_key(headers, key)
+                _check_key(headers, keys)
         await self._app(scope, receive, send)
 
 
-def _check_key(headers: Headers, key: str) -> None:
+def tenant_of(headers: Headers) -> str:
+    """Whose cache a request uses: that of its Bearer token, checked or not. Requests without one share a cache.
+
+    The engine keeps the name beside its cached work, so it gets a digest and never the secret itself.
+    """
+    token = _bearer_token(headers)
+    return hashlib.sha256(token).hexdigest() if token else ""
+
+
+def _bearer_token(headers: Headers) -> bytes:
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not hmac.compare_digest(token.strip().encode(), key.encode()):
+    return token.strip().encode() if scheme.lower() == "bearer" else b""
+
+
+def _check_key(headers: Headers, keys: tuple[str, ...]) -> None:
+    token = _bearer_token(headers)
+    if not any(hmac.compare_digest(token, key.encode()) for key in keys):
         message = "the API key is wrong" if token else "this server needs the header 'Authorization: Bearer KEY'"
         raise HTTPException(401, message, {"www-authenticate": "Bearer"})
 
@@ -50,6 +65,7 @@ def _check_origin(headers: Headers, no_auth: bool) -> None:
 
 
 def _cannot_be_rebound(host: str) -> bool:
+    """Whether the host is an IP address or localhost, the names that no outside DNS server can answer for."""
     match = _HOST.fullmatch(host)
     name = (match["v6"] or match["name"]) if match else ""
     try:

@@ -15,9 +15,9 @@ from onelook.protocol.image import Image
 from onelook.protocol.limits import MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS
 from onelook.protocol.request import Attachment, Request, assemble, check_image_count
 from onelook.protocol.schema import Schema, at
-from onelook.server.body import Body
-from onelook.server.openapi import documented
-from onelook.server.service import service_of
+from onelook.server.plumbing.body import Body
+from onelook.server.plumbing.openapi import documented
+from onelook.server.plumbing.service import service_of
 
 router = APIRouter(tags=["Decisions"])
 _TOOL_ITEMS = ("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output")

@@ -14,10 +14,10 @@ from onelook.protocol.document import read_object
 from onelook.protocol.errors import ModelError, RequestError
 from onelook.protocol.request import Request, assemble
 from onelook.protocol.schema import Schema
-from onelook.server.body import Body
-from onelook.server.errors import log_failure
-from onelook.server.openapi import documented
-from onelook.server.service import service_of
+from onelook.server.plumbing.body import Body
+from onelook.server.plumbing.errors import log_failure
+from onelook.server.plumbing.openapi import documented
+from onelook.server.plumbing.service import service_of
 
 router = APIRouter(tags=["Decisions"])
 _LETTERS = 26

@@ -13,8 +13,8 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from onelook.protocol.answers import Response
-from onelook.server.errors import error_response, log_failure
-from onelook.server.metrics import Metrics
+from onelook.server.plumbing.errors import error_response, log_failure
+from onelook.server.plumbing.metrics import Metrics
 
 _POLLED = ("/health", "/metrics")
 _log = logging.getLogger("onelook.server")
@@ -25,7 +25,8 @@ class Trace:
 
     def __init__(self) -> None:
         self.id = f"req_{secrets.token_hex(12)}"
-        self.status = 0  # until the response starts
+        self.status = 0
+        """The response's status, or 0 until the response starts."""
         self.seconds: dict[str, float] = {}
         self.counts: dict[str, int] = {}
         self._started = time.perf_counter()
@@ -73,6 +74,8 @@ def route_path(scope: Scope) -> str:
 
 
 class Tracing:
+    """The outermost middleware. It also turns every exception into an error response."""
+
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app = app
         self._metrics = metrics
@@ -94,7 +97,7 @@ class Tracing:
             await self._app(scope, receive, send_with_headers)
         except Exception as error:
             response = error_response(error, path)
-            if response.status_code >= 500:
+            if response.status_code in (500, 501):
                 log_failure(error)
             # A future's exception and the frames that awaited it form a cycle, which would keep the body in memory.
             traceback.clear_frames(error.__traceback__)
@@ -108,6 +111,13 @@ class Tracing:
         method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "-"
         elapsed = trace.elapsed()
         self._metrics.observe(route, trace.status, elapsed, trace.counts)
-        level = logging.DEBUG if route in _POLLED and trace.status == 200 else logging.INFO
+        level = logging.DEBUG if route in _POLLED and trace.status in (200, 503) else logging.INFO
+        fields = {
+            "id": trace.id,
+            "method": method,
+            "route": route,
+            "status": trace.status,
+            "ms": round(elapsed * 1000, 1),
+        }
         counts = "".join(f" {name}={count}" for name, count in trace.counts.items())
-        _log.log(level, "%s %s %s %d %.1f ms%s", trace.id, method, route, trace.status, elapsed * 1000, counts)
+        _log.log(level, "%s %s %s %d %.1f ms%s", *fields.values(), counts, extra={"fields": fields | trace.counts})

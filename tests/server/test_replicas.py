@@ -2,8 +2,8 @@
 
 import pytest
 
-from onelook.cli.replicas import Fleet, local_share
 from onelook.protocol.errors import SetupError
+from onelook.server.ray_app.launch import Fleet, local_share
 from support.batches import run
 
 ray = pytest.importorskip("ray")
@@ -14,6 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray.*")
 def ray_never_starts(monkeypatch):
     monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was about to start"))
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
+    monkeypatch.setattr("onelook.cli.serve.start_log", lambda _: None)
     monkeypatch.delenv("ONELOOK_API_KEY", raising=False)
 
 
@@ -58,9 +59,9 @@ def test_unsafe_or_impossible_flags_are_refused(flags, cause):
 
 
 def test_the_import_path_needs_a_key_and_known_arguments():
-    from onelook.server.ray_app import Arguments, build
+    from onelook.server.ray_app import build
 
     with pytest.raises(SetupError, match="ONELOOK_API_KEY"):
-        build(Arguments(threads=1))
-    with pytest.raises(ValueError, match="api_key"):
-        Arguments(api_key="in a config")
+        build({"threads": 1})
+    with pytest.raises(SetupError, match="api_key"):
+        build({"api_key": "in a config"})

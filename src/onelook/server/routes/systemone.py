@@ -12,9 +12,9 @@ from onelook.protocol.content import Content
 from onelook.protocol.limits import MAX_IMAGES, MAX_QUESTIONS
 from onelook.protocol.questions import CuaForm, Question
 from onelook.protocol.wire import parse_request
-from onelook.server.body import Body
-from onelook.server.openapi import documented
-from onelook.server.service import service_of
+from onelook.server.plumbing.body import Body
+from onelook.server.plumbing.openapi import documented
+from onelook.server.plumbing.service import service_of
 
 router = APIRouter(tags=["Decisions"])
 _EXAMPLE = {

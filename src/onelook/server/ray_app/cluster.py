@@ -32,7 +32,7 @@ _LOCAL = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "onelook.server.ray_sessions.middleware",
 }
-_LOG = {"RAY_DEDUP_LOGS": "0", "RAY_COLOR_PREFIX": "0"}  # a plain line for every request
+_LOG = {"RAY_DEDUP_LOGS": "0", "RAY_COLOR_PREFIX": "0"}  # or Ray would merge and colour the replicas' log lines
 _HOME = "USERPROFILE" if sys.platform == "win32" else "HOME"
 
 

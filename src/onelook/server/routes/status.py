@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 
-from onelook.server.service import service_of
+from onelook.server.plumbing.service import service_of
 
 router = APIRouter(tags=["Status"])
 

@@ -1,0 +1,45 @@
+"""One server in this process. It listens at once, says that it is loading, and answers when the model is warm."""
+
+import gc
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from onelook.protocol.errors import SetupError
+from onelook.server.app import attach_engine, create_app
+from onelook.server.listen import open_port, ready_message, running, url_of
+from onelook.server.settings import Settings
+from onelook.server.speed import report_speed
+
+if TYPE_CHECKING:
+    from onelook.engine.engine import Engine
+
+
+def serve(load: Callable[[], "Engine"], host: str, port: int, settings: Settings, say: Callable[[str], None]) -> None:
+    """Serve until SIGTERM or Ctrl-C, then finish the requests that were accepted. A second signal ends it at once."""
+    app = create_app(None, settings)
+    # A container's first process ignores a signal that it has no handler for, and loading cannot be interrupted.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    with open_port(host, port, settings) as listener, ExitStack() as loaded, running(app, listener, settings) as wait:
+        engine = loaded.enter_context(load())  # closed only after the server has finished its requests
+        say(report_speed(engine))
+        freeze_heap()
+        attach_engine(app, engine)
+        signal.signal(signal.SIGTERM, _exit_when_drained)
+        say(ready_message(url_of(listener)))
+        wait()
+        raise SetupError("the HTTP server stopped unexpectedly")
+
+
+def freeze_heap() -> None:
+    """Exempt all that is loaded from garbage collection, since a scan of PyTorch's objects stalls every request."""
+    gc.collect()
+    gc.freeze()
+
+
+def _exit_when_drained(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    sys.exit(0)
