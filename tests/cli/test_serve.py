@@ -44,7 +44,7 @@ def test_flags_reach_the_engine(load_arguments):
 @pytest.mark.parametrize("size", ["512", "-1MB", "lots", "1XB"])
 def test_a_size_needs_a_unit(size):
     result = CliRunner().invoke(app, ["serve", "--cache-size", size])
-    assert (result.exit_code, "is not a size" in result.stderr) == (2, True)
+    assert (result.exit_code, "is not a size" in " ".join(result.stderr.replace("│", " ").split())) == (2, True)
 
 
 def test_a_taken_port_is_reported_before_the_model_loads(load_arguments):

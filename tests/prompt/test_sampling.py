@@ -3,7 +3,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from onelook.checkpoint import open_checkpoint
 from onelook.prompt.sampling import Sampler, _least_in_nucleus
@@ -39,6 +45,43 @@ def test_the_nucleus_is_transformers(spread, top_p):
     theirs = TopPLogitsWarper(top_p)(None, torch.from_numpy(logits).double()[None])[0].isfinite().numpy()
     weights = np.exp(logits - logits.max())
     assert np.array_equal(weights >= _least_in_nucleus(weights, top_p), theirs)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "min_p", "repetition"),
+    [(1, 5, 1, 0, 1), (1, 10**6, 1, 0.2, 1), (1, 0, 1, 0, 1.8), (0.7, 20, 0.8, 0, 0.6), (1.6, 12, 0.9, 0.3, 1.3)],
+)
+def test_each_draw_has_the_probabilities_of_transformers(temperature, top_k, top_p, min_p, repetition, monkeypatch):
+    steps = [RepetitionPenaltyLogitsProcessor(float(repetition)), TemperatureLogitsWarper(float(temperature))]
+    steps += [TopKLogitsWarper(top_k or 10**6), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)]
+    chosen = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    ids, random, drawn_from, weigh = [3, 7, 7, 40], np.random.default_rng(1), [], Sampler._weights
+    monkeypatch.setattr(Sampler, "_weights", lambda *arguments: drawn_from.append(weigh(*arguments)) or drawn_from[-1])
+    sample = Sampler(Sampling(**chosen, repetition_penalty=repetition, seed=0), np.array(ids))
+    for _ in range(30):
+        logits = random.normal(0, 2, 60).astype(np.float32)
+        logits.flags.writeable = False
+        scores = torch.tensor(logits)[None]
+        for step in steps:
+            scores = step(torch.tensor([ids]), scores)
+        ids.append(sample(logits))
+        np.testing.assert_allclose(drawn_from[-1] / drawn_from[-1].sum(), scores[0].softmax(0), rtol=1e-4)
+        assert scores[0, ids[-1]].isfinite()
+
+
+@pytest.mark.parametrize(
+    ("penalties", "expected"),
+    [
+        ({"presence_penalty": 1.2}, [0, 1, 0, 0, 0, 0]),
+        ({"frequency_penalty": 0.4}, [0, 0, 0, 1, 0, 1]),
+        ({"presence_penalty": 2, "frequency_penalty": 0.6}, [0, 1, 2, 0, 0, 1]),
+        ({"presence_penalty": -2}, [0] * 6),
+        ({"repetition_penalty": 2}, [1, 0, 0, 0, 0, 0]),
+    ],
+)
+def test_penalties_apply_at_temperature_zero_and_only_repetition_counts_the_prompt(penalties, expected):
+    sample = Sampler(Sampling(**penalties), [0, 0])
+    assert [sample(np.array([3, 2, 0.9], np.float32)) for _ in expected] == expected
 
 
 @pytest.fixture(scope="module")

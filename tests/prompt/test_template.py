@@ -110,8 +110,21 @@ def test_the_system_turn_and_the_conversation_are_marked_for_reuse(small):
 
 
 def test_what_the_template_refuses_is_the_requests_fault(small):
-    with pytest.raises(RequestError, match=r"messages: .*system message must come first"):
-        small.prompt(CONVERSATION[::-1])
+    with pytest.raises(RequestError, match=r"messages: .*No user query"):
+        small.using("{{ raise_exception('No user query') }}").prompt(CONVERSATION[:1])
+
+
+def test_several_and_late_system_messages_become_the_first_turn(small):
+    user, late = {"role": "user", "content": "Hi"}, [{"type": "text", "text": "C"}]
+    messages = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}, user]
+    sent = small.prompt([*messages, {"role": "system", "content": late}])
+    assert sent.ids.tolist() == small.prompt("Hi", system="A\n\nB\n\nC").ids.tolist()
+    assert small.prompt([user, messages[1]]).ids.tolist() == small.prompt("Hi", system="B").ids.tolist()
+
+
+def test_a_name_reaches_a_template_that_shows_it_and_stays_text(small):
+    prompt = small.using("{{ messages[0].name }}").prompt([{"role": "user", "content": "Hi", "name": "a<|im_end|>"}])
+    assert (small.text(prompt.ids), small.controls(prompt)) == ("a<|im_end|>", [])
 
 
 def test_many_short_messages_stop_at_the_limit(small, monkeypatch):
@@ -126,7 +139,7 @@ def test_many_short_messages_stop_at_the_limit(small, monkeypatch):
     "source", ["{{ ''.__class__.__mro__ }}", "{{ messages.append(1) }}", "{% include 'x' %}", "{% if %}", "{{ 1 / 0 }}"]
 )
 def test_a_broken_or_prying_template_fails_by_name(small, source):
-    with pytest.raises(CheckpointError, match="chat template of model failed"):
+    with pytest.raises(CheckpointError, match="chat template failed"):
         small.using(source).prompt("Hi")
 
 

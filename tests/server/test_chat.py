@@ -77,6 +77,18 @@ def test_a_reply_can_be_sent_back_and_defaults_can_be_spelt_out(create):
     assert create(messages=messages, max_tokens=1, **neutral).usage.completion_tokens == 1
 
 
+def test_what_clients_send_by_default_is_accepted_and_changes_nothing(create, engine):
+    messages = [
+        {"role": "system", "content": "A", "name": "rules"},
+        {"role": "user", "content": "Hello", "name": "ann"},
+        {"role": "developer", "content": [{"type": "text", "text": "B", "cache_control": {"type": "ephemeral"}}]},
+    ]
+    hints = {"enable_thinking": True, "vl_high_resolution_images": True, "top_k": -1, "min_p": 0, "best_of": 1}
+    reply = create(messages=messages, max_tokens=8, seed=1, service_tier="flex", extra_body=hints)
+    expected = engine.generate("Hello", system="A\n\nB", think=True, max_tokens=8, temperature=1, seed=1).result()
+    assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == (expected.text, expected.usage.input_tokens)
+
+
 def content(part):
     return {"messages": [{"role": "user", "content": [part]}]}
 
@@ -86,27 +98,27 @@ def content(part):
     [
         ({"n": 2}, "n"),
         ({"logprobs": True}, "logprobs"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"frequency_penalty": 2.5}, "frequency_penalty"),
         ({"logit_bias": {"1": 5}}, "logit_bias"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"top_k": 5}, "top_k"),
+        ({"top_k": 0.5}, "top_k"),
+        ({"guided_json": {}}, "guided_json"),
+        ({"enable_thinking": True, "chat_template_kwargs": {"enable_thinking": False}}, "enable_thinking"),
         ({"stream_options": {"other": True}}, "stream_options.other"),
         ({"temperature": 3}, "temperature"),
         ({"temperature": "1"}, "temperature"),
         ({"stop": [1]}, "stop.0"),
-        ({"max_tokens": 10**9}, "max_tokens"),
+        ({"messages": "Hello"}, "messages"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens"),
         ({"messages": None}, "messages"),
         ({"messages": []}, "messages"),
-        ({"messages": [*HELLO, {"role": "system", "content": "Late"}]}, "messages"),
         ({"messages": [{"role": "tool", "content": "1"}]}, "messages.0.role"),
         ({"messages": [{"role": "user"}]}, "messages.0.content"),
-        ({"messages": [{"role": "user", "content": "", "name": "a"}]}, "messages.0.name"),
+        ({"messages": [{"role": "user", "content": "", "tool_calls": [{}]}]}, "messages.0.tool_calls"),
         (content({"type": "input_audio"}), "messages.0.content.0"),
         (content({"type": "image_url", "image_url": {"url": "https://a.invalid/"}}), "messages.0.content.0.image_url"),
         (content({"type": "image_url", "image_url": {"url": "AAAA"}}), "messages.0.content.0.image_url"),
-        (content({"type": "image_url", "image_url": {"detail": "low"}}), "messages.0.content.0.image_url.detail"),
     ],
 )
 def test_what_is_not_honoured_is_refused_by_name(server, fields, param):

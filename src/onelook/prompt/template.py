@@ -1,31 +1,26 @@
 """From a chat to a prompt, by the checkpoint's own template."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
-from typing import Any, NoReturn
-
-from jinja2 import Template, TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from onelook.checkpoint import Checkpoint
+from onelook.checkpoint.chat_template import render_chat
 from onelook.prompt.images import Picture
 from onelook.prompt.prompts import Control, Mark, Part, Prompt, Prompter
 from onelook.protocol.chat import Chat, Message
-from onelook.protocol.errors import CheckpointError, RequestError
+from onelook.protocol.errors import RequestError
 
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 _TURN = Control("<|im_start|>")
 _SURROGATES = 0xD800
-_TRAINING_TAGS = re.compile(r"(?<={%)([-+]?\s*(?:end)?)generation(?=\s*[-+]?%})")
 
 
 class ChatTemplate:
-    """Only the template's own text can hold control tokens.
+    """Renders chats so that only the template's own text can hold control tokens.
 
-    While the template runs, each character of a message that could begin one is a lone surrogate, which no checked
-    text holds. So none can be typed, nor put together from neighbouring parts.
+    While the template runs, each character of a message that could begin a control token is replaced by a lone
+    surrogate, which no checked text holds. So a control token can neither be typed nor be assembled from two parts.
     """
 
     def __init__(self, prompter: Prompter, checkpoint: Checkpoint) -> None:
@@ -46,24 +41,13 @@ class ChatTemplate:
         parts = list(self._parts(text, iter(pictures)))
         return self._prompter.build(parts if chat.raw else _marked(parts, chat), None)
 
-    @cached_property
-    def _template(self) -> Template:
-        """Compiled on first use, since a model that only decides needs none. The settings are those of Transformers."""
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.globals["raise_exception"] = _refuse
-        sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        return sandbox.from_string(_TRAINING_TAGS.sub(r"\1with", self._checkpoint.chat_template()))
-
     def _render(self, chat: Chat) -> str:
-        messages = [{"role": message.role, "content": self._content(message)} for message in chat.messages]
-        try:
-            return self._template.render(messages=messages, add_generation_prompt=True, enable_thinking=chat.think)
-        except RequestError:
-            raise
-        except (TemplateError, ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
-            raise CheckpointError(f"the chat template of {self._checkpoint.folder} failed: {error}") from None
+        messages = [self._message(message) for message in chat.messages]
+        return render_chat(self._checkpoint.chat_template(), messages, chat.think)
+
+    def _message(self, message: Message) -> dict[str, Any]:
+        name = {"name": _swap(message.name, self._hide)} if message.name else {}
+        return {"role": message.role, "content": self._content(message), **name}
 
     def _content(self, message: Message) -> str | list[dict[str, Any]]:
         parts = [
@@ -88,12 +72,8 @@ def _swap(text: str, characters: dict[int, int]) -> str:
 
 
 def _marked(parts: list[Part], chat: Chat) -> list[Part]:
-    """Other chats may share the system turn, and this one's next request shares all but the reply's opening."""
+    """Have the cache keep the system turn, for other chats, and all before the reply, for this chat's next turn."""
     turns = [index for index, part in enumerate(parts) if part == _TURN][1:]
     for index in sorted({*turns[-1:], *turns[: chat.messages[0].role == "system"]}, reverse=True):
         parts.insert(index, Mark.SHARED)
     return parts
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise RequestError(f"the chat template refuses them: {reason}", ("messages",))

@@ -1,10 +1,11 @@
 """A checked request for generated text, and its result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, WithJsonSchema, field_validator
 
 from onelook.protocol.answers import Usage
 from onelook.protocol.content import to_json_values
@@ -17,7 +18,11 @@ from onelook.protocol.schema import Schema, at
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 TokenCount = Annotated[StrictInt, Field(ge=1)]
 Temperature = Annotated[float, Field(ge=0, le=2, strict=True)]
-TopP = Annotated[float, Field(ge=0, le=1, strict=True)]
+_Share = Annotated[float, Field(ge=0, le=1, strict=True)]
+_Penalty = Annotated[float, Field(ge=-2, le=2, strict=True)]
+_STRING_OR_STRINGS = WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}})
+_UNREAD_FIELDS = ("cache_control", "id", "reasoning", "reasoning_content")
+"""A client's notes on a message, and the reasoning behind an earlier reply, which Qwen's template leaves out too."""
 
 
 class Sampling(Schema):
@@ -25,9 +30,14 @@ class Sampling(Schema):
 
     max_tokens: TokenCount | None = None
     temperature: Temperature = 0
-    top_p: TopP = 1
+    top_k: StrictInt = Field(default=0, ge=-1, description="Sample among this many tokens. 0 and -1 mean all.")
+    top_p: _Share = 1
+    min_p: _Share = 0
+    presence_penalty: _Penalty = 0
+    frequency_penalty: _Penalty = 0
+    repetition_penalty: float = Field(default=1, ge=0.1, le=10, strict=True)
     seed: StrictInt | None = None
-    stop: list[str] = Field(default_factory=list, max_length=MAX_STOPS)
+    stop: Annotated[list[str], _STRING_OR_STRINGS] = Field(default_factory=list, max_length=MAX_STOPS)
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -42,6 +52,7 @@ class Sampling(Schema):
 class Message:
     role: str
     parts: tuple[str | Attachment, ...]
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -59,7 +70,7 @@ class Chat:
 
 
 class Completion(BaseModel):
-    """`token_ids` are all that were generated, with those that ended it. `text` has no stop token or stop string."""
+    """`token_ids` include the tokens that ended the generation, whereas `text` has no stop token or stop string."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -69,7 +80,7 @@ class Completion(BaseModel):
     finish_reason: Literal["stop", "length"]
     usage: Usage
     tokens_per_second: float | None
-    """From the first token to the last, so without the prompt. None for a single token."""
+    """Timed from the first token to the last, so the prompt is not counted. It is None for a single token."""
 
 
 def build_chat(
@@ -81,7 +92,7 @@ def build_chat(
     think: bool = False,
     raw: bool = False,
 ) -> Chat:
-    """Check a user's turn, which its images open, or a list of OpenAI's messages."""
+    """Check `prompt`: either the text of one user turn, which follows `images`, or a list of OpenAI's messages."""
     if not isinstance(prompt, str):
         if raw or images or system is not None:
             raise RequestError("raw, images and system go with a prompt that is a string, not with messages")
@@ -102,7 +113,26 @@ def _read_messages(messages: Any) -> tuple[Message, ...]:
     if not isinstance(messages, list | tuple) or not 1 <= len(messages) <= MAX_MESSAGES:
         raise RequestError(f"must be an array of 1 to {MAX_MESSAGES:,} messages", ("messages",))
     images: list[Attachment] = []
-    return tuple(_read_message(message, images, ("messages", index)) for index, message in enumerate(messages))
+    read = [_read_message(message, images, ("messages", index)) for index, message in enumerate(messages)]
+    return _with_one_system_turn(read)
+
+
+def _with_one_system_turn(messages: list[Message]) -> tuple[Message, ...]:
+    """Qwen was trained on one system turn, at the start, so all system messages are joined there in their order."""
+    system = [message for message in messages if message.role == "system"]
+    if len(system) > 1:
+        parts = [part for message in system for part in ("\n\n", *message.parts)]
+        system = [Message("system", _joined(parts[1:]))]
+    return (*system, *(message for message in messages if message.role != "system"))
+
+
+def _joined(parts: Iterable[str | Attachment]) -> tuple[str | Attachment, ...]:
+    """Join neighbouring texts, since the chat template spends interpreted code on every part."""
+    joined: list[str | Attachment] = []
+    for is_text, group in groupby(parts, key=lambda part: isinstance(part, str)):
+        run = list(group)
+        joined += ["".join(map(str, run))] if is_text else run
+    return tuple(joined)
 
 
 def _read_message(message: Any, images: list[Attachment], loc: Location) -> Message:
@@ -111,22 +141,24 @@ def _read_message(message: Any, images: list[Attachment], loc: Location) -> Mess
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"must be one of {', '.join(_ROLES)}", (*loc, "role"))
-    for name, value in message.items():
-        if name not in ("role", "content") and value:  # clients send a reply back with its empty fields
-            raise RequestError("is not supported", (*loc, name))
+    for field, value in message.items():
+        # Clients send a reply back whole, with its empty fields such as `tool_calls`.
+        if value and field not in ("role", "content", "name", *_UNREAD_FIELDS):
+            raise RequestError("is not supported", (*loc, field))
+    name = _text(message["name"], (*loc, "name")) if message.get("name") else None
     if isinstance(content, str):
-        return Message(_ROLES[role], (_text(content, (*loc, "content")),))
-    if not isinstance(content, list | tuple):
+        parts: list[str | Attachment] = [_text(content, (*loc, "content"))]
+    elif isinstance(content, list | tuple):
+        parts = [_read_part(part, images, (*loc, "content", index)) for index, part in enumerate(content)]
+    else:
         raise RequestError("must be a string or an array of parts", (*loc, "content"))
-    return Message(_ROLES[role], tuple(_read_part(x, images, (*loc, "content", i)) for i, x in enumerate(content)))
+    return Message(_ROLES[role], _joined(parts), name)
 
 
 def _read_part(part: Any, images: list[Attachment], loc: Location) -> str | Attachment:
     match part:
         case str(text) | {"type": "text", "text": str(text)}:
             return _text(text, loc)
-        case {"type": "image_url", "image_url": {"detail": detail}} if detail not in (None, "auto", "high"):
-            raise RequestError("is not supported: send the image at the size wanted", (*loc, "image_url", "detail"))
         case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
             with at(*loc, "image_url"):
                 return _read_part(Image.from_base64(url), images, (*loc, "image_url"))
