@@ -1,14 +1,16 @@
 """The shape of one pass: a forest of token runs, laid out flat."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Indexes = NDArray[np.int64]
 NO_SLOT = -1
+T = TypeVar("T")
 
 
 class Run(NamedTuple):
@@ -28,6 +30,18 @@ class Run(NamedTuple):
 @dataclass(frozen=True)
 class Batch:
     runs: tuple[Run, ...]
+
+    def layout(self, make: Callable[..., T], *arguments: Hashable) -> T:
+        """`make(self, *arguments)`, computed once for all the layers of a pass."""
+        key = make, arguments
+        if key not in self._layouts:
+            self._layouts[key] = make(self, *arguments)
+        made: T = self._layouts[key]
+        return made
+
+    @cached_property
+    def _layouts(self) -> dict[Hashable, Any]:
+        return {}
 
     @cached_property
     def starts(self) -> Indexes:

@@ -1,19 +1,19 @@
 """Every op in plain PyTorch, on any device: the definition that the tuned kernels are tested against."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onelook.ops.batch import NO_SLOT, Batch, Indexes, Run
+from onelook.ops import layouts
+from onelook.ops.batch import Batch
+from onelook.ops.delta_rule import L2_EPS as L2_EPS
+from onelook.ops.delta_rule import gated_delta_net
 from onelook.ops.interface import NO_LORAS, Backend, DeltaState, DeltaWeights, KeyValues, Linear, Loras, Norm, Rotation
-from onelook.ops.plain_linear import PlainLinear
+from onelook.ops.plain_linear import FoldedLinear, PlainLinear
 
-QUERY_BLOCK = 512
 VOCABULARY_BLOCK = 2048
-DELTA_CHUNK = 64
-L2_EPS = 1e-6
 
 
 class ReferenceOps:
@@ -30,10 +30,18 @@ class ReferenceOps:
     def linear(
         self, parts: Sequence[Tensor], bias: Tensor | None = None, loras: Loras = NO_LORAS, *, sensitive: bool = False
     ) -> Linear:
+        # Folding trades a pass over the output for a copy of the input. On a CPU it would copy the mapped weights.
+        if loras and self.device.type != "cpu" and sum(map(len, parts)) > parts[0].shape[1]:
+            return FoldedLinear(parts, bias, loras, self.device, self.dtype)
         return PlainLinear(parts, bias, loras, self.device, self.dtype)
 
     def prepare(self, batch: Batch, taps: int) -> None:
-        pass
+        if self.device.type == "cpu":  # nothing is copied, so each op can ask for its layout when it needs it
+            return
+        batch.layout(layouts.chunks, self.device, taps)
+        for make in layouts.cache_rows, layouts.output_tokens, layouts.query_blocks:
+            batch.layout(make, self.device)
+        batch.final.layout(layouts.query_blocks, self.device)
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return torch.cat([hidden @ block.float().T for block in weight.split(VOCABULARY_BLOCK)], dim=1)
@@ -70,89 +78,41 @@ class ReferenceOps:
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(self.dtype)
 
     def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        return _attention(queries, keys, values, causal=False)
+        # PyTorch's attention for CPUs never holds all the scores. On other devices it may.
+        blocks = [queries] if self.device.type == "cpu" else queries.split(layouts.QUERY_BLOCK)
+        return torch.cat([_attention(block, keys, values, None) for block in blocks])
 
     def write_kv_cache(self, keys: Tensor, values: Tensor, cache: KeyValues, batch: Batch) -> None:
-        rows = self._index(batch.rows)
+        rows = batch.layout(layouts.cache_rows, self.device)
         cache.keys[rows] = keys
         cache.values[rows] = values
 
     def attend(self, queries: Tensor, cache: KeyValues, batch: Batch) -> Tensor:
-        out = torch.empty_like(queries)
-        for run, tokens in _spans(batch):
-            rows = self._index(run.context)
-            out[tokens] = _attention(queries[tokens], cache.keys[rows], cache.values[rows], causal=True)
-        return out
+        if not len(queries):
+            return queries
+        blocks = batch.layout(layouts.query_blocks, self.device)
+        outs = [
+            _attention(part, *(pool.index_select(0, block.rows) for pool in cache), block.visible)
+            for part, block in zip(queries.split([block.queries for block in blocks]), blocks, strict=True)
+        ]
+        return torch.cat(outs)
 
     def delta_net(self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch) -> Tensor:
-        _, heads, key_size, value_size = state.recurrent.shape
-        qkv, z = qkvz.split([weights.conv.shape[1], heads * value_size], dim=1)
-        key_width = (qkv.shape[1] - z.shape[1]) // 2
-        b, a = ba.float().chunk(2, dim=1)
-        beta, log_decay = b.sigmoid(), weights.decay_rate * functional.softplus(a + weights.dt_bias)
-        out = torch.empty((len(z), heads, value_size), device=self.device)
-        for run, tokens in _spans(batch):
-            memory, tail = (torch.zeros_like(pool[0]) if run.source == NO_SLOT else pool[run.source] for pool in state)
-            window = torch.cat([tail, qkv[tokens].float()])
-            mixed = torch.stack([tap * window[i : i + run.length] for i, tap in enumerate(weights.conv)]).sum(0)
-            q, k, v = functional.silu(mixed).split([key_width, key_width, heads * value_size], dim=1)
-            q, k = (_unit_heads(x.unflatten(1, (-1, key_size)), heads) for x in (q, k))
-            inputs = q * key_size**-0.5, k, v.unflatten(1, (heads, -1)), beta[tokens], log_decay[tokens]
-            out[tokens], memory = _delta_rule(inputs, memory)
-            if run.target != NO_SLOT:
-                state.recurrent[run.target] = memory
-                state.tails[run.target] = window[run.length :]
+        taps, channels = weights.conv.shape
+        qkv, z = qkvz.split([channels, qkvz.shape[1] - channels], dim=1)
+        out = gated_delta_net(qkv, ba, weights, state, batch.layout(layouts.chunks, self.device, taps))
         return (normalise(out, weights.norm).flatten(1) * functional.silu(z.float())).to(self.dtype)
 
     def outputs(self, x: Tensor, batch: Batch) -> Tensor:
-        return x[self._index(batch.outputs)]
-
-    def _index(self, indexes: Indexes) -> Tensor:
-        return torch.from_numpy(indexes).to(self.device)
+        return x[batch.layout(layouts.output_tokens, self.device)]
 
 
 def normalise(x: Tensor, norm: Norm) -> Tensor:
     if norm.bias is not None:
         return functional.layer_norm(x, x.shape[-1:], norm.scale, norm.bias, norm.eps)
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.scale
+    return functional.rms_norm(x, x.shape[-1:], norm.scale, norm.eps)
 
 
-def _spans(batch: Batch) -> Iterator[tuple[Run, slice]]:
-    for run, start in zip(batch.runs, batch.starts.tolist(), strict=False):
-        yield run, slice(start, start + run.length)
-
-
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, *, causal: bool) -> Tensor:
-    """The queries are the last tokens of the keys. Blocks bound the scores on devices with no fused kernel."""
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None) -> Tensor:
     q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
-    seen, blocks = len(keys) - len(queries), []
-    for block in q.split(QUERY_BLOCK, dim=2):
-        count = block.shape[2]
-        end = seen + count if causal else len(keys)
-        mask = torch.ones((count, end), dtype=torch.bool, device=q.device).tril(seen) if causal else None
-        blocks.append(
-            functional.scaled_dot_product_attention(block, k[:, :, :end], v[:, :, :end], mask, enable_gqa=True)
-        )
-        seen += count
-    return torch.cat(blocks, dim=2)[0].transpose(0, 1).contiguous()
-
-
-def _unit_heads(x: Tensor, value_heads: int) -> Tensor:
-    x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_EPS)
-    return x.repeat_interleave(value_heads // x.shape[1], dim=1)
-
-
-def _delta_rule(inputs: Sequence[Tensor], memory: Tensor) -> tuple[Tensor, Tensor]:
-    """For each token: `S *= decay; u = beta * (v - k S); S += kᵀ u; out = q S`.
-
-    Within a chunk each `u` depends linearly on the earlier ones, so one triangular solve finds them all.
-    """
-    outs = []
-    for q, k, v, beta, log_decay in zip(*(x.transpose(0, 1).split(DELTA_CHUNK, dim=1) for x in inputs), strict=True):
-        total, beta = log_decay.cumsum(1)[..., None], beta[..., None]
-        since_start, between = total.exp(), (total - total.mT).tril().exp().tril()
-        coupling = (beta * between * (k @ k.mT)).tril(-1) + torch.eye(k.shape[1], device=k.device)
-        u = torch.linalg.solve_triangular(coupling, beta * (v - since_start * (k @ memory)), upper=False)
-        outs.append(since_start * (q @ memory) + (between * (q @ k.mT)) @ u)
-        memory = since_start[:, -1:] * memory + (k * between[:, -1, :, None]).mT @ u
-    return torch.cat(outs, dim=1).transpose(0, 1), memory
+    return functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1)

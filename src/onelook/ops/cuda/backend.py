@@ -51,6 +51,9 @@ class CudaOps(ReferenceOps):
     def recorder(self) -> Callable[[Work], Work]:
         return Recorder()
 
+    def prepare(self, batch: Batch, taps: int) -> None:
+        """The kernels' tables are on the device already, and a plain op uploads its own in the background."""
+
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return elementwise.logits(hidden, weight)
 

@@ -13,8 +13,8 @@ from onelook.ops.cuda import elementwise
 from onelook.ops.cuda.elementwise import pool_at
 from onelook.ops.cuda.tables import CHUNK, PlacedBatch
 from onelook.ops.cuda.tiles import Tuning, block, rows_for
+from onelook.ops.delta_rule import L2_EPS
 from onelook.ops.interface import DeltaState, DeltaWeights
-from onelook.ops.reference import L2_EPS
 
 _STATE_COLUMNS = 32
 """For one program: the 4B's 32 heads of 128 make 128 programs, about one for each multiprocessor."""
