@@ -38,8 +38,8 @@ def model_shapes(config: Config) -> Shapes:
 
 def linear_modules(shapes: Shapes) -> Shapes:
     """The modules that a LoRA may adapt, with their (outputs, inputs). A tied model has an `lm_head` too."""
-    matrices = {name.removesuffix(".weight"): shape for name, shape in shapes.items() if len(shape) == 2}
-    head = {HEAD: matrices["embed_tokens"]} if "embed_tokens" in matrices else {}
+    matrices: Shapes = {name.removesuffix(".weight"): shape for name, shape in shapes.items() if len(shape) == 2}
+    head: Shapes = {HEAD: matrices["embed_tokens"]} if "embed_tokens" in matrices else {}
     return {name: shape for name, shape in matrices.items() if name not in _TABLES} | head
 
 
