@@ -295,7 +295,8 @@ def test_the_copied_code_gets_the_pages_answers(page, locked_url, kind, tmp_path
         wanted = expected["answers"]["q1"]["probabilities"]
         assert response["answers"]["q1"]["probabilities"] == pytest.approx(wanted, abs=0.05)
 
-    assert (code := copied(page, "Python")).startswith("# pip install typesafe-sdk\n")
+    code = copied(page, "Python")
+    assert code.startswith("# pip install typesafe-sdk\n")
     exec(code, namespace := {})
     check(namespace["response"].model_dump())
     if os.name == "posix" and shutil.which("curl"):

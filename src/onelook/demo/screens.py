@@ -53,6 +53,12 @@ class Screen:
     def draw(self) -> Image.Image:
         return _Painter(self).paint()
 
+    def targets(self) -> dict[str, tuple[int, int, int, int]]:
+        """The x, y, width and height of what a click can change, by the name of the fact that it changes."""
+        painter = _Painter(self)
+        painter.paint()
+        return painter.targets
+
 
 class _Painter:
     def __init__(self, screen: Screen) -> None:
@@ -67,6 +73,7 @@ class _Painter:
         self.accent = rng.choice([(37, 99, 235), (59, 90, 240), (20, 110, 245)])
         self.radius = rng.choice([4, 8, 12])
         self.canvas = Canvas(SIZE, self.page)
+        self.targets: dict[str, tuple[int, int, int, int]] = {}
 
     def paint(self) -> Image.Image:
         rng, controls_first = self.rng, self.rng.random() < 0.5
@@ -107,12 +114,14 @@ class _Painter:
 
     def switch(self, x: int, y: int) -> None:
         on = self.screen.switch
+        self.targets["switch"] = (x + 144, y - 15, 56, 30)
         self.canvas.text(x, y - 9, "Sync", self.ink, 16)
         self.canvas.text(x, y + 11, "Across your devices", self.faint, 12)
         self.canvas.box(x + 144, y - 15, 56, 30, (48, 200, 96) if on else mix(self.card, self.ink, 0.25), 15)
         self.canvas.box(x + (173 if on else 147), y - 12, 24, 24, WHITE, 12)
 
     def checkbox(self, x: int, y: int) -> None:
+        self.targets["checkbox"] = (x, y - 14, 28, 28)
         self.canvas.box(x, y - 14, 28, 28, self.accent if self.screen.checkbox else self.faint, 6)
         if self.screen.checkbox:
             self.canvas.tick(x, y - 14, 28, WHITE)
@@ -149,6 +158,7 @@ class _Painter:
         """It covers the file list, never a control, so that every question can still be answered."""
         title, body, verb = DIALOGS[wording % len(DIALOGS)]
         surface: Colour = mix(self.card, WHITE, 0.08)
+        self.targets["dialog"] = (x + 58, y + 88, 76, 32)
         self.canvas.dim(0.25)
         self.canvas.box(x - 1, y - 1, 238, 138, mix(surface, self.ink, 0.3), 13)
         self.canvas.box(x, y, 236, 136, surface, 12)

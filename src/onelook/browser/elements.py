@@ -1,0 +1,68 @@
+"""The controls that a user could act on right now: enabled, in the viewport, and not covered."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+from onelook.browser.labels import label_controls
+from onelook.browser.tree import CUA_ROLES, Node, add_children, remove_passwords
+
+_INSPECT_FRAME = files(__package__).joinpath("inspect_frame.js").read_text("utf-8")
+
+
+@dataclass(frozen=True)
+class Element:
+    role: str
+    label: str
+    action: str
+    selector: str
+
+
+async def result_of(call: Any) -> Any:
+    """The result of a call to either of Playwright's APIs, so that code for both is written once."""
+    return await call if inspect.isawaitable(call) else call
+
+
+async def find_elements(page: Any, within: Any, taken: Sequence[str]) -> list[Element]:
+    """The controls under the locator `within`, in reading order. None gets a label that is `taken`."""
+    root = Node("root", "", None)
+    add_children(root, await result_of(within.aria_snapshot_json(mode="ai", boxes=True)))
+    reached = await _reachable(page, root, within)
+    controls = [node for node in root.walk() if node in reached]
+    return [
+        Element(
+            role=CUA_ROLES.get(control.role, "Button"),
+            label=label,
+            action=_action(control, reached[control]["editable"]),
+            selector=" >> ".join(filter(None, [f"aria-ref={control.ref}", reached[control]["label"]])),
+        )
+        for control, label in zip(controls, label_controls(root, controls, taken), strict=True)
+    ]
+
+
+async def _reachable(page: Any, frame: Node, anchor: Any) -> dict[Node, dict[str, Any]]:
+    """Ask the frame that `anchor` is in, and then its visible frames. It also takes passwords out of their names."""
+    nodes = list(frame.walk(into_frames=False))[1:]
+    asked = [node for node in nodes if node.is_control or (node.role == "iframe" and node.ref and node.children)]
+    found = await result_of(anchor.evaluate(_INSPECT_FRAME, [node.box for node in asked]))
+    remove_passwords(nodes, found["passwords"])
+    reached: dict[Node, dict[str, Any]] = {}
+    for node, reach in zip(asked, found["reach"], strict=True):
+        if node.role != "iframe":
+            reached |= {node: reach} if reach else {}
+        elif reach:
+            reached |= await _reachable(page, node, page.locator(f"aria-ref={node.ref}").content_frame.locator(":root"))
+        else:
+            node.children.clear()  # its passwords are not known, so none of its text may be used
+    return reached
+
+
+def _action(control: Node, editable: bool) -> str:
+    if editable:
+        return "fill"
+    if control.role in ("checkbox", "switch", "radio") and not control.checked:
+        return "check"
+    is_select = control.role == "combobox" and any(node.role == "option" and not node.ref for node in control.walk())
+    return "select" if is_select else "click"
