@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from onelook.cli.app import app
 from onelook.engine.plain import PlainRunner
-from onelook.measure.workloads import _workload
+from onelook.measure.workloads import make_workload, screenshot
 from onelook.protocol.errors import ModelError, RequestError
 
 
@@ -20,7 +20,8 @@ def bench(checkpoint):
 
 @pytest.fixture
 def request_file(tmp_path):
-    (tmp_path / "small.json").write_bytes(_workload("small", (96, 64), 2).body)
+    workload = make_workload("small", screenshot(96, 64), {"Save": ["Yes", "No"], "Quit": ["Yes", "No"]})
+    (tmp_path / "small.json").write_bytes(workload.body)
     return tmp_path / "small.json"
 
 

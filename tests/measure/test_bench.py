@@ -1,13 +1,14 @@
+import json
 import sys
 
 import pytest
 
-from onelook.measure.bench import Sample, Timing, compare, time_workload, warm_up
+from onelook.measure.bench import Sample, Timing, compare_paths, time_workload, warm_up
 from onelook.measure.machine import peak_memory
-from onelook.measure.workloads import _workload, drawn_workloads
+from onelook.measure.workloads import headline_workloads, make_workload, screenshot
 from onelook.protocol.answers import NoulAnswer, Response, Usage
 
-SMALL = _workload("small", (96, 64), 3)
+SMALL = make_workload("small", screenshot(96, 64), {f"Open {name}": ["Yes", "No"] for name in "abc"})
 
 
 def timing(*runs):
@@ -45,14 +46,16 @@ def test_percentiles_and_stages():
     [(0.7, 0.71, 0.02, True), (0.7, 0.71, 0.001, False), (0.49, 0.51, 0.05, True), (0.49, 0.53, 0.05, False)],
 )
 def test_paths_agree_within_the_tolerance_and_on_clear_choices(ours, theirs, tolerance, holds):
-    agreement = compare(timing((1, theirs), (1, ours)), timing((1, theirs), (1, theirs)))
-    assert agreement.largest_difference == pytest.approx(abs(ours - theirs))
-    assert agreement.holds(tolerance) is holds
+    timings = {"ours": timing((1, theirs), (1, ours)), "plain": timing((3, theirs), (3, theirs))}
+    summary = compare_paths("small", timings, tolerance).summary()
+    assert summary["largest_difference"] == pytest.approx(abs(ours - theirs))
+    assert (summary["agrees"], summary["speed_up"]) == (holds, 3)
 
 
-def test_drawn_workloads_repeat_no_question():
-    counts = [len({q.instructions for q in workload.request().questions.values()}) for workload in drawn_workloads()]
-    assert counts == [1, 8, 1, 5]
+def test_the_headline_workloads_repeat_no_question_and_no_state():
+    bodies = [json.loads(workload.body) for workload in headline_workloads()]
+    assert [len({asked["instructions"] for asked in body["questions"].values()}) for body in bodies] == [1, 8, 1, 5]
+    assert len({str(body["state"]) for body in bodies}) == 4
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="macOS has it nowhere else")

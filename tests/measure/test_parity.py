@@ -1,22 +1,23 @@
 import gc
 import json
-from dataclasses import replace
+import shutil
 
 import numpy as np
 import pytest
+from safetensors.torch import load, save_file
 from typer.testing import CliRunner
 
+import onelook
 from onelook import Choice, Image, SetupError
 from onelook.cli.app import app
 from onelook.engine import tree
 from onelook.measure.parity import check
 from onelook.measure.parity.check import check_parity
+from onelook.measure.parity.outputs import InputsMatch, Outputs
 from onelook.measure.parity.reference import Continuation, Reference
 from onelook.measure.parity.report import Report
-from onelook.measure.parity.runs import Run, Sameness
 from onelook.measure.parity.verdicts import judge_generations
 from onelook.model.qwen import Model
-from onelook.model.weights import Weights
 from onelook.prompt import images
 from onelook.prompt.recipes import cua
 from onelook.protocol.request import build_request
@@ -37,14 +38,18 @@ def parity(options):
     return lambda *arguments: CliRunner().invoke(app, ["parity", *flags, *arguments], catch_exceptions=False)
 
 
-def drop_lora(monkeypatch, dropped):
-    join = Weights._joined_lora
+@pytest.fixture
+def drop_lora(checkpoint, tmp_path, monkeypatch):
+    """onelook alone is given an adapter in which one module's LoRA does nothing."""
 
-    def without(self, adapter, modules):
-        kept = {name: lora for name, lora in adapter.modules.items() if name != dropped}
-        return join(self, replace(adapter, modules=kept), modules)
+    def drop(module):
+        adapter = shutil.copytree(checkpoint / "adapter", tmp_path / "adapter")
+        for file in adapter.rglob("*.safetensors"):
+            tensors = load(file.read_bytes())
+            save_file({name: x * (f"{module}.lora_B" not in name) for name, x in tensors.items()}, file)
+        monkeypatch.setattr(check, "load", lambda **options: onelook.load(**options | {"adapter": adapter}))
 
-    monkeypatch.setattr(Weights, "_joined_lora", without)
+    return drop
 
 
 def test_the_built_in_cases_pass_with_one_model_in_memory_at_a_time(parity, monkeypatch):
@@ -75,17 +80,17 @@ def test_bfloat16_is_held_to_the_references_own_error(options):
     assert 0.01 < generation.near_tie < 0.5
 
 
-def test_a_dropped_adapter_tensor_fails_the_command(parity, monkeypatch, tmp_path):
+def test_a_dropped_adapter_tensor_fails_the_command(parity, drop_lora, tmp_path):
     (tmp_path / "a|b.json").write_text(json.dumps(text_body(questions=1)))
-    drop_lora(monkeypatch, "layers.1.mlp.up_proj")
+    drop_lora("layers.1.mlp.up_proj")
     result = parity(str(tmp_path / "a|b.json"))
     assert result.exit_code == 1
     assert result.stdout.startswith("# Parity: FAILED")
     assert "a\\|b.json` | 1 | equal | - | equal |" in result.stdout
 
 
-def test_a_dropped_vision_tensor_shows_in_the_features(options, monkeypatch):
-    drop_lora(monkeypatch, "visual.blocks.0.mlp.linear_fc1")
+def test_a_dropped_vision_tensor_shows_in_the_features(options, drop_lora):
+    drop_lora("visual.blocks.0.mlp.linear_fc1")
     (verdict,) = check_parity(options, SHOT).decisions
     assert (verdict.passed, verdict.pixels, verdict.feature_error > 1e-3) == (False, True, True)
 
@@ -134,8 +139,10 @@ def judged(ours, runner_up):
     logits = np.zeros(20, dtype=np.float32)
     logits[[1, 2]] = 5, runner_up
     theirs = Continuation([1, 1, 1], [logits] * 3, 2.0)
-    exact = Run(continuations={"p": theirs}, inputs={("generation", "p"): [Sameness(True, None, True)]})
-    (verdict,) = judge_generations(Run(continuations={"p": Continuation(ours, [], 9.0)}), exact, None, "`\x1b{}".format)
+    exact = Outputs(continuations={"p": theirs}, inputs={("generation", "p"): [InputsMatch(True, None, True)]})
+    (verdict,) = judge_generations(
+        Outputs(continuations={"p": Continuation(ours, [], 9.0)}), exact, None, "`\x1b{}".format
+    )
     return verdict
 
 

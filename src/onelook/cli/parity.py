@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from onelook.cli.decide import read_requests
 from onelook.cli.options import ModelOptions, with_model_options
+from onelook.cli.request_files import read_requests
 from onelook.cli.terminal import say
 from onelook.protocol.errors import SetupError
 

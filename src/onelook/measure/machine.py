@@ -31,7 +31,7 @@ def environment(device: str) -> dict[str, Any]:
 
 
 def _peak_resident() -> int:
-    if sys.platform == "linux":  # where `getrusage` would count the parent's peak too
+    if sys.platform == "linux":  # There, `getrusage` would count the parent process's peak too.
         return int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0]) * 1024
     elif sys.platform == "win32":  # noqa: RET505, since mypy follows platforms only through a whole `if`
         return int(psutil.Process().memory_info().peak_wset)

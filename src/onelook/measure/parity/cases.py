@@ -1,4 +1,4 @@
-"""What is put to both sides."""
+"""The requests and prompts that both onelook and the reference are given."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Cases:
 
 
 def built_in(checkpoint: Checkpoint, can_decide: bool, tokens: int) -> Cases:
-    """Those that this model can take. They are small, since the float32 reference runs on the CPU."""
+    """The built-in cases that this model can take. They are small, since the float32 reference runs on the CPU."""
     screen, greedy = Screen.random(7).draw(), Sampling(max_tokens=tokens or None)
     decisions = {
         "text": build_request(
@@ -44,7 +44,7 @@ def built_in(checkpoint: Checkpoint, can_decide: bool, tokens: int) -> Cases:
         "code": build_chat(_CODE, greedy, raw=True),
         "long": build_chat(f"{_LOG}\nSum up this log.", greedy, system="You read backup logs."),
     }
-    if checkpoint.config.vision:  # at a size that has to be resampled
+    if checkpoint.config.vision:  # This size is no multiple of 32, so the image has to be resampled.
         generations["image"] = build_chat("Describe this screen.", greedy, [Image(screen.resize((500, 300)))])
     return Cases(
         {name: request for name, request in decisions.items() if can_decide and _takes(checkpoint, request)},

@@ -11,9 +11,9 @@ from onelook.checkpoint.memory import available_memory
 from onelook.engine.engine import missing_recipe
 from onelook.engine.loading import load
 from onelook.measure.parity import cases
+from onelook.measure.parity.outputs import ReferenceRunner, free_memory, run_onelook
 from onelook.measure.parity.reference import be_quiet
 from onelook.measure.parity.report import Report
-from onelook.measure.parity.runs import Examiner, free_memory, run_onelook
 from onelook.measure.parity.verdicts import judge_decisions, judge_generations
 from onelook.protocol.errors import SetupError
 from onelook.protocol.limits import DEFAULT_MAX_PIXELS, MAX_PROMPT_TOKENS
@@ -49,9 +49,9 @@ def check_parity(
     be_quiet()
     torch.set_num_threads(info.threads)
     limits = options.get("max_pixels", DEFAULT_MAX_PIXELS), options.get("max_prompt_tokens", MAX_PROMPT_TOKENS)
-    examiner = Examiner(checkpoint, recipe, *limits)
-    exact = examiner.run(chosen, "float32", "cpu", tell)
-    rough = None if info.dtype == "float32" else examiner.run(chosen, "bfloat16", info.device, tell)
+    reference = ReferenceRunner(checkpoint, recipe, *limits)
+    exact = reference.run(chosen, "float32", "cpu", tell)
+    rough = None if info.dtype == "float32" else reference.run(chosen, "bfloat16", info.device, tell)
     return Report(
         model=info.model,
         notice=info.notice,
@@ -62,7 +62,7 @@ def check_parity(
         versions={name: version(name) for name in ("onelook", "transformers", "peft", "torch")},
         decisions=judge_decisions(ours, exact, rough),
         generations=judge_generations(
-            ours, exact, rough, lambda ids: examiner.tokenizer.decode(ids, skip_special_tokens=False)
+            ours, exact, rough, lambda ids: reference.tokenizer.decode(ids, skip_special_tokens=False)
         ),
     )
 

@@ -1,4 +1,8 @@
-"""From the runs to verdicts. `exact` is the reference in float32; `rough` is it in BF16, unless ours is float32."""
+"""Judges each case from the two sides' outputs.
+
+`exact` is the reference in float32. `rough` is the reference in BF16, whose own error sets what we are allowed; it is
+`None` when onelook ran in float32.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -6,13 +10,14 @@ from itertools import zip_longest
 
 import numpy as np
 
-from onelook.measure.gate import allowance, check_gate, largest_error
+from onelook.measure.gate import allowance, compare_answers, is_within, largest_error
+from onelook.measure.parity.outputs import InputsMatch, Outputs
 from onelook.measure.parity.reference import Continuation, Floats
-from onelook.measure.parity.runs import Run, Sameness
 
 FLOAT32_TIE = 1e-3
-"""Between two logits."""
+"""In float32, two logits that are this close count as a tie, and either token may be chosen."""
 _CONTENDERS = 16
+"""How many of the highest logits count when the reference's own error is measured."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class GenerationVerdict:
     passed: bool
 
 
-def judge_decisions(ours: Run, exact: Run, rough: Run | None) -> list[DecisionVerdict]:
+def judge_decisions(ours: Outputs, exact: Outputs, rough: Outputs | None) -> list[DecisionVerdict]:
     """As in the gate, what is allowed follows from the reference's worst error over all the requests."""
     names = list(exact.probabilities)
     if not names:
@@ -61,7 +66,8 @@ def judge_decisions(ours: Run, exact: Run, rough: Run | None) -> list[DecisionVe
         features_allowed = allowance(max(_feature_error(rough.features[x], exact.features[x]) for x in names))
     verdicts = []
     for name in names:
-        gate, inputs = check_gate(ours.probabilities[name], exact.probabilities[name]), _all(exact, "decision", name)
+        answers = compare_answers(ours.probabilities[name], exact.probabilities[name], allowed)
+        inputs = _inputs_match(exact, "decision", name)
         error, has_images = _feature_error(ours.features[name], exact.features[name]), bool(exact.features[name])
         verdicts.append(
             DecisionVerdict(
@@ -70,29 +76,26 @@ def judge_decisions(ours: Run, exact: Run, rough: Run | None) -> list[DecisionVe
                 **inputs,
                 feature_error=error if has_images else None,
                 features_allowed=features_allowed if has_images else None,
-                probability_error=gate.error,
+                probability_error=answers.error,
                 probabilities_allowed=allowed,
-                changed_choices=gate.flips,
-                passed=False not in inputs.values()
-                and error <= features_allowed < np.inf
-                and gate.error <= allowed < np.inf
-                and not gate.flips,
+                changed_choices=answers.flips,
+                passed=False not in inputs.values() and is_within(error, features_allowed) and answers.passed,
             )
         )
     return verdicts
 
 
 def judge_generations(
-    ours: Run, exact: Run, rough: Run | None, decode: Callable[[list[int]], str]
+    ours: Outputs, exact: Outputs, rough: Outputs | None, decode: Callable[[list[int]], str]
 ) -> list[GenerationVerdict]:
     verdicts = []
     for name, theirs in exact.continuations.items():
-        mine, inputs = ours.continuations[name], _all(exact, "generation", name)
+        mine, inputs = ours.continuations[name], _inputs_match(exact, "generation", name)
         equal = [a == b for a, b in zip_longest(mine.token_ids, theirs.token_ids)]
         first = equal.index(False) if False in equal else None
         margin = None if first is None else _margin(mine, theirs, first)
         near_tie = allowance(_logit_error(rough.continuations[name], theirs)) if rough else FLOAT32_TIE
-        excused = first is None or (margin is not None and margin <= near_tie < np.inf)
+        excused = first is None or (margin is not None and is_within(margin, near_tie))
         verdicts.append(
             GenerationVerdict(
                 name=name,
@@ -112,10 +115,11 @@ def judge_generations(
     return verdicts
 
 
-def _all(run: Run, kind: str, name: str) -> dict[str, bool | None]:
-    columns: Iterable[Sequence[bool | None]] = zip(*run.inputs[kind, name], strict=True)
+def _inputs_match(outputs: Outputs, kind: str, name: str) -> dict[str, bool | None]:
+    """For each kind of input, whether it was equal in all of a case's prompts."""
+    columns: Iterable[Sequence[bool | None]] = zip(*outputs.inputs[kind, name], strict=True)
     merged = (False not in column if set(column) != {None} else None for column in columns)
-    return dict(zip(Sameness._fields, merged, strict=True))
+    return dict(zip(InputsMatch._fields, merged, strict=True))
 
 
 def _feature_error(ours: Sequence[Floats], exact: Sequence[Floats]) -> float:
@@ -127,7 +131,7 @@ def _feature_error(ours: Sequence[Floats], exact: Sequence[Floats]) -> float:
 
 
 def _margin(mine: Continuation, theirs: Continuation, position: int) -> float | None:
-    """None where one side ended and the other went on after the same tokens, which no tie explains."""
+    """It is `None` where one side ended and the other went on after the same tokens, which no tie explains."""
     if position >= min(len(mine.token_ids), len(theirs.token_ids)):
         return None
     logits = theirs.logits[position]
@@ -135,7 +139,7 @@ def _margin(mine: Continuation, theirs: Continuation, position: int) -> float | 
 
 
 def _logit_error(rough: Continuation, exact: Continuation) -> float:
-    """Among the likeliest tokens, for as long as both continue the same text."""
+    """The largest error among the likeliest tokens, for as long as both precisions continue the same text."""
     errors = []
     for position, (approximate, logits) in enumerate(zip(rough.logits, exact.logits, strict=False)):
         contenders = np.argpartition(logits, -_CONTENDERS)[-_CONTENDERS:]

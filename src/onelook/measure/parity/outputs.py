@@ -1,6 +1,5 @@
-"""Each side's run over the cases. A side's model is gone from memory when its function returns."""
+"""Runs the cases through onelook and through the reference, and collects what each side gives."""
 
-import copy
 import gc
 import json
 import re
@@ -14,22 +13,23 @@ import torch
 from onelook.checkpoint import AdapterKey, Checkpoint
 from onelook.engine import tree
 from onelook.engine.engine import Engine
-from onelook.measure.outcomes import distribution
+from onelook.measure.bench import blaming
+from onelook.measure.gate import probabilities_of
 from onelook.measure.parity.cases import Cases
-from onelook.measure.parity.reference import Continuation, Floats, Inputs, Processor, Reference
+from onelook.measure.parity.loading import load_processor, load_reference
+from onelook.measure.parity.reference import Continuation, Floats, Inputs, Reference
 from onelook.prompt.images import ImageReader, Picture, decode
 from onelook.prompt.prompts import Prompt, Prompter
 from onelook.prompt.recipes import make_recipe
 from onelook.prompt.template import IMAGE, ChatTemplate
 from onelook.protocol.chat import Chat
-from onelook.protocol.errors import RequestError
 from onelook.protocol.request import Attachment, Request
 
 _TURN = re.compile(r"<\|im_start\|>(\w+)\n(.*?)<\|im_end\|>\n", re.DOTALL)
 
 
-class Sameness(NamedTuple):
-    """Whether both sides built the same inputs for a prompt. None: there was nothing to compare."""
+class InputsMatch(NamedTuple):
+    """Whether both sides built the same inputs for a prompt. `None` means that there was nothing to compare."""
 
     token_ids: bool | None
     pixels: bool | None
@@ -37,34 +37,31 @@ class Sameness(NamedTuple):
 
 
 @dataclass
-class Run:
-    """Everything is keyed by the case's name."""
+class Outputs:
+    """What one side gave, under the name of each case."""
 
     probabilities: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     features: dict[str, list[Floats]] = field(default_factory=dict)
     continuations: dict[str, Continuation] = field(default_factory=dict)
-    inputs: dict[tuple[str, str], list[Sameness]] = field(default_factory=dict)
-    """Only in a run of the reference, under "decision" or "generation" and the name."""
+    inputs: dict[tuple[str, str], list[InputsMatch]] = field(default_factory=dict)
+    """Only the reference fills this in. Its keys are "decision" or "generation", and the name."""
 
 
-def run_onelook(engine: Engine, cases: Cases, tell: Callable[[str], None]) -> Run:
-    run = Run()
+def run_onelook(engine: Engine, cases: Cases, tell: Callable[[str], None]) -> Outputs:
+    outputs = Outputs()
     for name, request in cases.decisions.items():
         tell(f"onelook: {name}")
-        try:
-            answers = engine.submit(request).result().answers
-        except RequestError as error:
-            raise RequestError(f"{name}: {error}") from None
-        run.probabilities[name] = {question: [*distribution(answer).values()] for question, answer in answers.items()}
-        run.features[name] = [engine.image_features(attachment.image) for attachment in request.images]
+        with blaming(name):
+            outputs.probabilities[name] = probabilities_of(engine.submit(request).result())
+        outputs.features[name] = [engine.image_features(attachment.image) for attachment in request.images]
     for name, chat in cases.generations.items():
         tell(f"onelook: {name}")
         completion = engine.submit_chat(chat).result()
-        run.continuations[name] = Continuation(completion.token_ids, [], completion.tokens_per_second)
-    return run
+        outputs.continuations[name] = Continuation(completion.token_ids, [], completion.tokens_per_second)
+    return outputs
 
 
-class Examiner:
+class ReferenceRunner:
     """Puts the cases to the reference.
 
     A recipe supplies only the words of each turn, and reads the label logits. Transformers frames the turns, tokenizes
@@ -78,44 +75,44 @@ class Examiner:
         self._reader = ImageReader(config.vision, settings, max_pixels) if config.vision and settings else None
         self._recipe = make_recipe(recipe, prompter, checkpoint) if recipe else None
         self._template = ChatTemplate(prompter, checkpoint)
-        self._for_chats = Processor(checkpoint, max_pixels)
-        self._for_decisions = copy.copy(self._for_chats)
+        self._for_chats = self._for_decisions = load_processor(checkpoint, max_pixels, as_cua_does=False)
         if recipe == "cua":
-            self._for_decisions.as_cua_does()
+            self._for_decisions = load_processor(checkpoint, max_pixels, as_cua_does=True)
 
-    def run(self, cases: Cases, dtype: str, device: str, tell: Callable[[str], None]) -> Run:
-        run = Run()
-        modalities: tuple[AdapterKey | None, ...] = (None, "text", "multimodal")
-        for modality in modalities:
-            chats = {} if modality else cases.generations
-            requests = {name: x for name, x in cases.decisions.items() if self._adapter(x) == modality}
+    def run(self, cases: Cases, dtype: str, device: str, tell: Callable[[str], None]) -> Outputs:
+        """The cases are grouped by adapter, so that only one model is in memory at a time."""
+        outputs = Outputs()
+        keys: tuple[AdapterKey | None, ...] = (None, "text", "multimodal")
+        for key in keys:
+            chats = {} if key else cases.generations
+            requests = {name: x for name, x in cases.decisions.items() if self._adapter(x) == key}
             if not (chats or requests):
                 continue
-            reference = Reference(self._checkpoint, modality, dtype, device)
+            reference = load_reference(self._checkpoint, key, dtype, device)
             for name, request in requests.items():
                 tell(f"Transformers in {dtype}: {name}")
-                self._decide(reference, name, request, run)
+                self._decide(reference, name, request, outputs)
             for name, chat in chats.items():
                 tell(f"Transformers in {dtype}: {name}")
-                self._generate(reference, name, chat, run)
+                self._generate(reference, name, chat, outputs)
             del reference
             free_memory()
-        return run
+        return outputs
 
     def _adapter(self, request: Request) -> AdapterKey | None:
         return ("multimodal" if request.images else "text") if self._checkpoint.adapters else None
 
-    def _decide(self, reference: Reference, name: str, request: Request, run: Run) -> None:
+    def _decide(self, reference: Reference, name: str, request: Request, outputs: Outputs) -> None:
         assert self._recipe is not None
         processor, images = self._for_decisions, self._read(request.images)
         typed = self._holds_controls([request.state, request.cua, request.questions])
-        checks = run.inputs["decision", name] = []
+        checks = outputs.inputs["decision", name] = []
 
         def logits(prompt: Prompt) -> Floats:
             shown = [images[picture] for _, picture in prompt.images]
             inputs = processor.inputs(processor.render(self._turns(prompt), self._think), shown)
-            inputs, sameness = self._compare(reference, prompt, inputs, typed and self._kept_as_text(prompt))
-            checks.append(sameness)
+            inputs, match = self._compare(reference, prompt, inputs, typed and self._kept_as_text(prompt))
+            checks.append(match)
             return reference.logits(inputs)[list(prompt.labels or ())]
 
         plan = self._recipe.plan(request, list(images))
@@ -124,20 +121,20 @@ class Examiner:
             while not isinstance(prompts, int):
                 prompts = plan.send([logits(prompt) for prompt in prompts])
         except StopIteration as finished:
-            run.probabilities[name] = {question: row.tolist() for question, row in finished.value.items()}
+            outputs.probabilities[name] = {question: row.tolist() for question, row in finished.value.items()}
         alone = (processor.inputs(IMAGE, [pixels]) for pixels in images.values())
-        run.features[name] = [reference.image_features(inputs)[0] for inputs in alone]
+        outputs.features[name] = [reference.image_features(inputs)[0] for inputs in alone]
 
-    def _generate(self, reference: Reference, name: str, chat: Chat, run: Run) -> None:
+    def _generate(self, reference: Reference, name: str, chat: Chat, outputs: Outputs) -> None:
         images = self._read(chat.images)
         messages = [{"role": x.role, "content": [_part(part) for part in x.parts]} for x in chat.messages]
         text = str(chat.messages[0].parts[-1]) if chat.raw else self._for_chats.render(messages, chat.think)
         prompt = self._template.prompt(chat, list(images))
         inputs = self._for_chats.inputs(text, list(images.values()))
-        inputs, sameness = self._compare(reference, prompt, inputs, not chat.raw and self._holds_controls(messages))
-        run.inputs["generation", name] = [sameness]
+        inputs, match = self._compare(reference, prompt, inputs, not chat.raw and self._holds_controls(messages))
+        outputs.inputs["generation", name] = [match]
         count, ends = chat.sampling.max_tokens or 1, self._checkpoint.stop_token_ids()
-        run.continuations[name] = reference.greedy(inputs, count, ends)
+        outputs.continuations[name] = reference.greedy(inputs, count, ends)
 
     def _read(self, attachments: Sequence[Attachment]) -> dict[Picture, Any]:
         """Our picture of each image, and its pixels before any scaling: upright and over white for both sides."""
@@ -156,13 +153,12 @@ class Examiner:
         controls = list(self.tokenizer.get_added_tokens_decoder())
         return self._holds_controls(self.tokenizer.decode(prompt.ids[~np.isin(prompt.ids, controls)].tolist()))
 
-    def _compare(self, reference: Reference, prompt: Prompt, inputs: Inputs, typed: bool) -> tuple[Inputs, Sameness]:
+    def _compare(self, reference: Reference, prompt: Prompt, inputs: Inputs, typed: bool) -> tuple[Inputs, InputsMatch]:
         """Where a user typed a control token the ids differ on purpose, so the reference goes on with ours."""
         ids = prompt.ids.tolist()
         if typed:
-            pictures = {key: value for key, value in inputs.items() if key.startswith(("pixel", "image"))}
-            inputs = self._for_chats.with_ids(pictures, ids)
-        return inputs, Sameness(
+            inputs = self._for_chats.with_ids(inputs, ids)
+        return inputs, InputsMatch(
             token_ids=None if typed else inputs["input_ids"][0].tolist() == ids,
             pixels=_same_pixels([picture for _, picture in prompt.images], inputs) if prompt.images else None,
             positions=reference.positions(inputs).tolist() == tree.positions_of(prompt).tolist(),
