@@ -1,0 +1,20 @@
+"""The measurements behind the docs. Run one from the repository's root as `python -m benchmarks.NAME --help`.
+
+Each of these prints the Markdown table that a page holds:
+
+    peers            onelook beside llama.cpp, ik_llama.cpp and OpenVINO (`make bench`)
+    breakdown        where a request's time goes, and how much of it is serial
+    savings          what the prefix tree, the kernels and int8 are each worth
+    breadth          small and large requests through Python, HTTP and the CLI
+    decode           text generation
+    startup          from the start of a process to its answer
+    http_load        the server's overhead, throughput and memory
+    batch_files      `onelook batch`
+    replicas         replicas on Ray Serve
+    gpu              the CUDA path against its targets
+    accuracy         the accuracy gate, against Transformers + PEFT
+    trained_weights  the integer kernels on trained weights
+
+They share `arguments`, `models` (with `twin`), `timing`, `servers`, `tables` and `oracle`. A new benchmark is one more
+module with a `main()`.
+"""
