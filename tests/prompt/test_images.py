@@ -82,8 +82,8 @@ def claiming(width, height):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"<svg/>", "not a PNG, JPEG"),
-        (encoded(BLOCKS, "TIFF"), "not a PNG, JPEG"),
+        (b"<svg/>", "SVG is not supported"),
+        (encoded(BLOCKS, "ICO"), "not a PNG, JPEG"),
         (encoded(noise())[:2000], "damaged"),
         (claiming(8001, 8000), "64 megapixels"),
         (claiming(10_000, 10_000), "64 megapixels"),

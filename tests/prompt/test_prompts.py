@@ -3,6 +3,8 @@ import pytest
 from onelook.checkpoint import open_checkpoint
 from onelook.prompt.prompts import Mark, Prompter
 from onelook.prompt.recipes.cua import Cua
+from onelook.prompt.recipes.recipe import Recipe
+from onelook.protocol.calibration import Calibration
 from onelook.protocol.request import build_request
 from support.requests import choice
 
@@ -20,7 +22,7 @@ def test_no_added_token_can_be_typed(prompter):
 
     def controls(text):
         request = build_request(text, {"q": choice(text, text)}, {"app": text})
-        (prompt,) = next(Cua(prompter).plan(request, []))
+        (prompt,) = next(Recipe(Cua(prompter), Calibration()).plan(request, []))
         assert prompter.tokenizer.decode(prompt.ids.tolist(), skip_special_tokens=False).count(text) == 4
         return [token for token in prompt.ids if token in added]
 

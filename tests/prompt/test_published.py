@@ -16,6 +16,8 @@ from onelook.engine.tree import positions_of
 from onelook.prompt.images import ImageReader
 from onelook.prompt.prompts import Control, Prompter
 from onelook.prompt.recipes.cua import Cua
+from onelook.prompt.recipes.recipe import Recipe
+from onelook.protocol.calibration import Calibration
 from onelook.protocol.wire import parse_request
 
 
@@ -36,7 +38,7 @@ class Real:
         self.data, config = data, read_config(data / "qwen3.5/4B")
         tokenizer = Tokenizer.from_str(lzma.decompress((data / "qwen3.5/tokenizer.json.xz").read_bytes()).decode())
         self.prompter = Prompter(tokenizer, config, 32768)
-        self.recipe = Cua(self.prompter)
+        self.recipe = Recipe(Cua(self.prompter), Calibration())
         self.reader = ImageReader(config.vision, Preprocessing(65536, 16777216, (0.5,) * 3, (0.5,) * 3), 0)
 
     def prompts(self, body):
@@ -99,7 +101,7 @@ def test_cua_splits_words_as_qwen2_does_and_others_as_the_file_says(real):
     for case in read(real.data / "qwen3.5/tokenizer_variants.json"):
         assert real.prompter.encode(case["text"]) == case["tokenizer_json"]
         if not case["text"].startswith("<"):
-            assert real.recipe.prompter.encode(case["text"]) == case["qwen2_class"]
+            assert real.recipe.wording.prompter.encode(case["text"]) == case["qwen2_class"]
 
 
 def test_lattice_positions(real):

@@ -9,8 +9,8 @@ import torch
 
 import onelook
 from onelook import CheckpointError, Choice, Image, Noul, RequestError, Score
-from onelook.measure.outcomes import distribution
 from onelook.prompt.recipes import make_recipe
+from onelook.protocol.outcomes import distribution
 from onelook.protocol.request import build_request
 from support.oracle import Oracle
 from support.qwen import real_qwen
@@ -185,5 +185,5 @@ def test_onejev_divides_by_its_calibration(checkpoint, base, tmp_path):
             expected = torch.softmax(label_logits(base, "onejev", user, labels) / temperature, 0).tolist()
             assert shares(engine, state, question) == pytest.approx(expected, abs=1e-5)
     (folder / "calibration.json").write_text('{"temperatures": {"noul": 0}}')
-    with pytest.raises(CheckpointError, match=r"calibration.json: temperatures.noul is 0"):
+    with pytest.raises(CheckpointError, match=r"calibration.json: temperatures.noul: input should be greater"):
         load(folder, "onejev")

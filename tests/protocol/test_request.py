@@ -1,4 +1,5 @@
 import enum
+from pathlib import Path
 from types import MappingProxyType
 
 import PIL.Image
@@ -112,7 +113,7 @@ def test_a_bad_part_is_refused_where_it_is_made(make, message):
         (None, ASKED, "state: a state is required"),
         (3, ASKED, "state: must be a string, an object or an array"),
         (b"\x89PNG", ASKED, "state: bytes is not a JSON value"),
-        (PIL.Image.new("RGB", (4, 4)), ASKED, "goes in onelook.Image"),
+        (Path("a.png"), ASKED, "goes in onelook.Image"),
         ({"a": [float("nan")]}, ASKED, "state.a.0: nan is not a JSON number"),
         ([10**5000], ASKED, "too large"),
         ({1: "a"}, ASKED, "keys must be strings"),

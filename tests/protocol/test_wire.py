@@ -99,7 +99,7 @@ def test_a_legend_repeats_the_clients_own_name_for_an_image():
 
 @pytest.mark.parametrize(
     "state",
-    [{"image": "nginx:latest"}, {"image": "a.png", "alt": "A cat"}, {"src": URL}, "<image:1>", {"path": "a.png"}, ""],
+    [{"image": "nginx:latest"}, {"image": "a.png", "alt": "A cat"}, "<image:1>", {"path": "a.txt"}, ""],
 )
 def test_other_states_stay_text(state):
     request = parse_request(body(state, unknown_field=1))

@@ -1,23 +1,20 @@
-"""Prompts as token ids, built so that no text can become a control token."""
+"""Prompts as token ids, built so that no text can become a control token, and the plans that ask for them."""
 
+import copy
 import enum
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 from tokenizers import Tokenizer
-from tokenizers.pre_tokenizers import PreTokenizer
 
 from onelook.checkpoint import Config
 from onelook.model.qwen import Logits
 from onelook.ops.batch import Indexes
 from onelook.prompt.images import Picture
+from onelook.prompt.text import TextTokenizer, TooLongError
 from onelook.protocol.errors import CheckpointError, RequestError
-
-_PROBE = 1 << 15
-"""Characters tokenized at a time to see whether a huge text is over the limit."""
 
 
 class Control(NamedTuple):
@@ -30,7 +27,7 @@ class Mark(enum.Enum):
     """A place in a prompt where the model's state is worth keeping."""
 
     FIXED = enum.auto()
-    """Everything before it is the same in all requests, and is kept for good."""
+    """Everything before it is the same in all requests of all clients, and is kept for good."""
     SHARED = enum.auto()
     """Later prompts may start the same way. The end of a prompt's last image is always one."""
 
@@ -40,35 +37,74 @@ Part = str | Control | Mark | Picture
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    ids: Indexes
+    pieces: Indexes | tuple[Indexes, ...]
+    """The token ids, whole or as consecutive arrays. A request's prompts hold the same arrays for the same text."""
     labels: tuple[int, ...] | None
-    """The tokens whose logits are wanted. None asks for the whole vocabulary, and lets the prompt be continued."""
+    """The tokens whose logits are wanted. None asks for the whole vocabulary."""
     images: tuple[tuple[int, Picture], ...] = ()
     """Each picture, after the index of its first token."""
     fixed: int = 0
-    """Tokens before `Mark.FIXED`."""
+    """The number of tokens before `Mark.FIXED`."""
     shared: tuple[int, ...] = ()
-    """Tokens before each `Mark.SHARED`."""
+    """The number of tokens before each `Mark.SHARED`."""
+
+    @property
+    def ids(self) -> Indexes:
+        """Joined anew on each use, so that a thousand prompts about one long state do not hold a thousand copies."""
+        return np.concatenate(self.pieces) if isinstance(self.pieces, tuple) else self.pieces
+
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.pieces)) if isinstance(self.pieces, tuple) else len(self.pieces)
 
 
+@dataclass(frozen=True)
+class Ask:
+    """A round of a decision: the logits of each prompt's labels.
+
+    The prompts are built as they are taken, so that the engine can stop between two. Equal ones are the same object.
+    """
+
+    prompts: Iterable[Prompt]
+
+    def __iter__(self) -> Iterator[Prompt]:
+        return iter(self.prompts)
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """The start of a generation: the whole vocabulary's logits after this prompt, whose state is kept for `Decode`."""
+
+    prompt: Prompt
+
+
+@dataclass(frozen=True)
+class Decode:
+    """The next step of a generation: the whole vocabulary's logits after one more token."""
+
+    token: int
+
+
+Step = Ask | Prefill | Decode
 Result = TypeVar("Result")
-Plan = Generator[Iterable[Prompt] | int, list[Logits], Result]
-"""Work in rounds. It yields prompts, or one token that continues its only prompt, and is sent each one's logits."""
+Plan = Generator[Step, list[Logits], Result]
+"""A request's work. It yields a step, is sent one row of logits for each prompt or token, and returns its result."""
 
 
 class Prompter:
-    """`pre_tokenizer` replaces the checkpoint's, for a model that was trained with another."""
+    """Builds the prompts of one model, and refuses any over `max_tokens`."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, config: Config, max_tokens: int, pre_tokenizer: PreTokenizer | None = None
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, config: Config, max_tokens: int, words: str | None = None) -> None:
+        """`words` replaces the checkpoint's pattern for splitting text, for a model that was trained with another."""
         self.tokenizer, self.config, self.max_tokens = tokenizer, config, max_tokens
-        self._plain = Tokenizer(tokenizer.model)  # knows no added tokens, special or not
-        self._plain.normalizer = tokenizer.normalizer
-        self._plain.pre_tokenizer = pre_tokenizer or tokenizer.pre_tokenizer
+        self.text = TextTokenizer(tokenizer, words)
+        self._known: dict[str | Picture, Indexes] | None = None
 
-    def splitting_by(self, pre_tokenizer: PreTokenizer) -> "Prompter":
-        return Prompter(self.tokenizer, self.config, self.max_tokens, pre_tokenizer)
+    def for_request(self) -> Self:
+        """One that tokenizes each text once. It serves a single request, so that no client can time another's text."""
+        prompter = copy.copy(self)
+        prompter._known = {}
+        return prompter
 
     def token(self, name: str) -> int:
         token: int | None = self.tokenizer.token_to_id(name)
@@ -77,61 +113,86 @@ class Prompter:
         return token
 
     def encode(self, text: str) -> list[int]:
-        if len(text) > self.max_tokens + _PROBE:
-            count = 0
-            for start in range(0, len(text), _PROBE):
-                count += len(self._encode(text[start : start + _PROBE])) - 16  # a cut can add a few tokens
-                self._check_length(count)
-        return self._encode(text)
+        ids: list[int] = self._encode(text).tolist()
+        return ids
 
-    def build(self, parts: Iterable[Part], labels: Sequence[int] | None, after: Prompt | None = None) -> Prompt:
-        """Neighbouring strings are tokenized as one, across marks too.
+    def build(self, parts: Iterable[Part], labels: Sequence[int] | None) -> Prompt:
+        """Neighbouring strings give the tokens that they would give as one, across marks too.
 
-        `after` is a beginning that is built once for many prompts. It must end where no token could straddle.
+        Text that many prompts share should be a part of its own that ends a line: it is then tokenized only once.
         """
-        ids: list[int] = after.ids.tolist() if after else []
-        images = list(after.images) if after else []
-        marks = [(Mark.FIXED, after.fixed), *((Mark.SHARED, end) for end in after.shared)] if after else []
-        for is_text, group in groupby(parts, key=lambda part: isinstance(part, str | Mark)):
-            if is_text:
-                self._add_text(list(group), ids, marks)
-                self._check_length(len(ids))
-                continue
-            for part in group:
-                if isinstance(part, Control):
-                    ids.append(self.token(part.name))
-                elif isinstance(part, Picture):
-                    images.append((len(ids) + 1, part))
-                    ids += self._placeholders(part)
-        self._check_length(len(ids))
+        pieces: list[Indexes] = []
+        images: list[tuple[int, Picture]] = []
+        marks: list[tuple[Mark, int]] = []
+        length = 0
+        for run in self._runs(parts):
+            if isinstance(run, Control):
+                piece = np.array([self.token(run.name)], dtype=np.int64)
+            elif isinstance(run, Picture):
+                images.append((length + 1, run))
+                piece = self._placeholders(run)
+            else:
+                piece = self._encode(_joined(run))
+                marks += [(mark, length + offset) for mark, offset in self._marks_in(run, piece)]
+            pieces.append(piece)
+            length += len(piece)
+            if length > self.max_tokens:
+                raise self._too_long()
         shared = [end for mark, end in marks if mark is Mark.SHARED]
         shared += [start + picture.tokens + 1 for start, picture in images[-1:]]
         fixed = max((end for mark, end in marks if mark is Mark.FIXED), default=0)
-        wanted = None if labels is None else tuple(labels)
-        return Prompt(np.array(ids, dtype=np.int64), wanted, tuple(images), fixed, tuple(shared))
+        whole = tuple(pieces) or np.empty(0, np.int64)
+        return Prompt(whole, None if labels is None else tuple(labels), tuple(images), fixed, tuple(shared))
 
-    def _add_text(self, parts: list[Part], ids: list[int], marks: list[tuple[Mark, int]]) -> None:
-        tokens, before = self.encode("".join(part for part in parts if isinstance(part, str))), ""
+    def _runs(self, parts: Iterable[Part]) -> Iterator[Control | Picture | list[str | Mark]]:
+        """Controls, pictures, and the strings and marks between them in runs that can each be tokenized alone."""
+        run: list[str | Mark] = []
+        last = ""
         for part in parts:
-            if isinstance(part, str):
-                before += part
-            elif isinstance(part, Mark):  # a token that straddles the mark belongs after it
-                marks.append((part, len(ids) + common_length(np.array(self._encode(before)), np.array(tokens))))
-        ids += tokens
+            if isinstance(part, Mark):
+                run.append(part)
+            elif not isinstance(part, str):
+                yield from [run, part] if run else [part]
+                run, last = [], ""
+            elif last and self.text.can_cut(last, part):
+                yield run
+                run, last = [part], part
+            elif part:
+                run.append(part)
+                last = part
+        if run:
+            yield run
 
-    def _placeholders(self, picture: Picture) -> list[int]:
+    def _marks_in(self, run: list[str | Mark], ids: Indexes) -> Iterator[tuple[Mark, int]]:
+        """Each mark with the number of tokens before it. A token that straddles a mark belongs after it."""
+        for index, part in enumerate(run):
+            if isinstance(part, Mark):
+                is_last = not any(isinstance(later, str) for later in run[index:])
+                yield part, len(ids) if is_last else common_length(self._encode(_joined(run[:index])), ids)
+
+    def _placeholders(self, picture: Picture) -> Indexes:
         start, pad, end = self.config.vision_start_token_id, self.config.image_token_id, self.config.vision_end_token_id
         assert start is not None and pad is not None and end is not None
-        return [start, *[pad] * picture.tokens, end]
+        known = {} if self._known is None else self._known
+        if picture not in known:
+            known[picture] = np.repeat(np.array([start, pad, end], dtype=np.int64), [1, picture.tokens, 1])
+        return known[picture]
 
-    def _encode(self, text: str) -> list[int]:
-        if len(text) < 2000:
-            return list(self._plain.encode(text).ids)
-        return list(self._plain.encode_batch_fast([text])[0].ids)  # lets other threads run meanwhile
+    def _encode(self, text: str) -> Indexes:
+        known = {} if self._known is None else self._known
+        if text not in known:
+            try:
+                known[text] = self.text.encode(text, self.max_tokens)
+            except TooLongError:
+                raise self._too_long() from None
+        return known[text]
 
-    def _check_length(self, count: int) -> None:
-        if count > self.max_tokens:
-            raise RequestError(f"the prompt is over the limit of {self.max_tokens:,} tokens (--max-prompt-tokens)")
+    def _too_long(self) -> RequestError:
+        return RequestError(f"the prompt is over the limit of {self.max_tokens:,} tokens (--max-prompt-tokens)")
+
+
+def _joined(run: list[str | Mark]) -> str:
+    return "".join([part for part in run if isinstance(part, str)])
 
 
 def common_length(first: Indexes, second: Indexes) -> int:

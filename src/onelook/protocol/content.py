@@ -7,8 +7,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, WithJsonSchema
 
 from onelook.protocol.errors import Location, RequestError
-from onelook.protocol.image import Image
+from onelook.protocol.image import Image, as_image, check_image_count, is_image_object
 from onelook.protocol.limits import MAX_NESTING
+from onelook.protocol.schema import at
 
 TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 
@@ -18,7 +19,7 @@ def _is_array(value: object) -> bool:
 
 
 def check_content(value: Any) -> Any:
-    if isinstance(value, str | Image | Mapping | BaseModel) or _is_array(value):
+    if isinstance(value, str | Mapping | BaseModel) or _is_array(value) or is_image_object(value):
         return value
     if value is None or isinstance(value, int | float):
         raise RequestError("must be a string, an object or an array")
@@ -38,9 +39,8 @@ def to_json_values(value: Any, images: dict[str, tuple[Image, Location]], loc: L
         return _check_text(value, loc)
     if value is None or isinstance(value, int | float):
         return _check_number(value, loc)
-    if isinstance(value, Image):
-        images.setdefault(value.reference, (value, loc))
-        return value.reference
+    if not isinstance(value, dict | list) and is_image_object(value):
+        return _note_image(value, images, loc)
     if len(loc) > MAX_NESTING:
         raise RequestError(TOO_DEEP, loc[:3])
     if isinstance(value, BaseModel):
@@ -50,6 +50,19 @@ def to_json_values(value: Any, images: dict[str, tuple[Image, Location]], loc: L
     if _is_array(value):
         return [to_json_values(item, images, (*loc, index)) for index, item in enumerate(value)]
     raise RequestError(_not_json(value), loc)
+
+
+def _note_image(value: object, images: dict[str, tuple[Image, Location]], loc: Location) -> str:
+    """An object that stands in several places is one image, even a PIL image, which has no reference of its own."""
+    for reference, (image, _) in images.items():
+        if str(value) == reference or (value is image.source and image.region is None):
+            return reference
+    with at(*loc):
+        new = as_image(value)
+    assert new is not None
+    images[new.reference] = new, loc
+    check_image_count(len(images))
+    return new.reference
 
 
 def _not_json(value: object) -> str:

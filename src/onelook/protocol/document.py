@@ -9,26 +9,29 @@ from onelook.protocol.errors import RequestError
 from onelook.protocol.limits import MAX_VALUES
 
 
-def read_object(document: bytes | dict[str, Any]) -> dict[str, Any]:
-    """The object in `document`, free of repeated keys, NaN, lone surrogates and deep nesting."""
-    value = _decode(document) if isinstance(document, bytes) else document
+def read_object(document: bytes | dict[str, Any], what: str = "the request") -> dict[str, Any]:
+    """The object in `document`, free of repeated keys, NaN, lone surrogates and deep nesting.
+
+    `what` is the document's name in messages.
+    """
+    value = _decode(document, what) if isinstance(document, bytes) else document
     if not isinstance(value, dict):
-        raise RequestError("the request must be a JSON object")
+        raise RequestError(f"{what} must be a JSON object")
     checked: dict[str, Any] = to_json_values(value, {})
     return checked
 
 
-def _decode(document: bytes) -> Any:
+def _decode(document: bytes, what: str) -> Any:
     if _has_too_many_values(document):
-        raise RequestError(f"the request is over the limit of {MAX_VALUES:,} values (counted by commas and brackets)")
+        raise RequestError(f"{what} is over the limit of {MAX_VALUES:,} values (counted by commas and brackets)")
     try:
         return json.loads(document, object_pairs_hook=_unique_keys)
     except RequestError:
         raise
     except json.JSONDecodeError as error:
-        raise RequestError(_explain(error)) from None
+        raise RequestError(_explain(error, what)) from None
     except UnicodeDecodeError as error:
-        raise RequestError(f"the request is not UTF-8 text (byte {error.start})") from None
+        raise RequestError(f"{what} is not UTF-8 text (byte {error.start})") from None
     except RecursionError:
         raise RequestError(TOO_DEEP) from None
     except ValueError:
@@ -48,8 +51,8 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return value
 
 
-def _explain(error: json.JSONDecodeError) -> str:
+def _explain(error: json.JSONDecodeError, what: str) -> str:
     if not error.doc.strip():
-        return "the request is empty"
+        return f"{what} is empty"
     cause = "more follows the first value, and a request is one object" if error.msg == "Extra data" else error.msg
     return f"invalid JSON at line {error.lineno}, column {error.colno}: {cause.removesuffix(' at')}"

@@ -2,26 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from itertools import groupby
 from string import ascii_uppercase as LETTERS
-from typing import Annotated
 
-from pydantic import Field
-
-from onelook.checkpoint import Checkpoint
-from onelook.checkpoint.files import read_optional_json, typed
+from onelook.model.qwen import Logits
 from onelook.prompt.images import Picture
 from onelook.prompt.prompts import Mark, Part, Plan, Prompt, Prompter
-from onelook.prompt.recipes.common import (
-    END,
-    REPLY_AT_ONCE,
-    START,
-    Probabilities,
-    ask_each,
-    letter_pairs,
-    numbering_images,
-    softmax,
-)
+from onelook.prompt.recipes.common import END, REPLY_AT_ONCE, START, LetterPairs, Variant, ask_each, numbering_images
 from onelook.protocol.questions import Noul, Question, Score
 from onelook.protocol.request import Request
 
@@ -36,40 +23,25 @@ _UNASKED = {
     "noul": "Is the statement true, or is the answer to the question yes?",
 }
 _TRUE, _FALSE = "the statement is true / the answer is yes", "the statement is false / the answer is no"
-_CALIBRATION = "calibration.json"
-
-
-@dataclass(frozen=True)
-class _Calibration:
-    temperatures: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = field(default_factory=dict)
+_OPENING = START, f"system\n{SYSTEM}", END, "\n", START, "user\n", Mark.FIXED
 
 
 class OneJev:
-    def __init__(self, prompter: Prompter, checkpoint: Checkpoint) -> None:
-        self.prompter = prompter
-        folder = checkpoint.sources[-1].folder  # an adapter would void its base's calibration
-        calibration = typed(_Calibration, read_optional_json(folder, _CALIBRATION), folder / _CALIBRATION)
-        self.temperatures = calibration.temperatures
+    def __init__(self, prompter: Prompter) -> None:
+        self.prompter, self._pairs = prompter, LetterPairs(prompter)
 
-    def plan(self, request: Request, pictures: Sequence[Picture]) -> Plan[dict[str, Probabilities]]:
-        opening = START, f"system\n{SYSTEM}", END, "\n", START, "user\n", Mark.FIXED
-        head = self.prompter.build(
-            [*opening, "<state>\n", *_state(request, pictures), "\n</state>\n\n", Mark.SHARED], []
-        )
+    def ask(self, request: Request, pictures: Sequence[Picture], variants: Sequence[Variant]) -> Plan[list[Logits]]:
+        prompter = self.prompter.for_request()
+        head: list[Part] = [*_OPENING, *_state(request, pictures), "</state>\n\n", Mark.SHARED]
+        prompter.build(head, [])  # a state that is too long is no question's fault
 
-        def prompt(question: Question) -> Prompt:
-            options = _options(question)
-            labels = [*LETTERS[: len(options)], *letter_pairs(self.prompter, max(0, len(options) - len(LETTERS)))]
-            text = numbering_images(_ask(question, labels, options), request)
-            return self.prompter.build([text, *REPLY_AT_ONCE], [*map(self.prompter.token, labels)], after=head)
+        def prompt(variant: Variant) -> Prompt:
+            options = variant.arrange(_options(variant.question))
+            labels = [*LETTERS[: len(options)], *self._pairs.first(len(options) - len(LETTERS))]
+            texts = [numbering_images(text, request) for text in _ask(variant.question, labels, options)]
+            return prompter.build([*head, *texts, *REPLY_AT_ONCE], [*map(prompter.token, labels)])
 
-        logits = yield from ask_each(request, prompt)
-        return {
-            name: softmax(row / self._temperature(request.questions[name], len(row))) for name, row in logits.items()
-        }
-
-    def _temperature(self, question: Question, options: int) -> float:
-        return self.temperatures.get(f"{question.type}:{options}", self.temperatures.get(question.type, 1))
+        return ask_each(variants, prompt)
 
 
 def _state(request: Request, pictures: Sequence[Picture]) -> list[Part]:
@@ -80,7 +52,10 @@ def _state(request: Request, pictures: Sequence[Picture]) -> list[Part]:
     for reference in sorted((reference for reference in unplaced if reference in rest), key=rest.index):
         before, _, rest = rest.partition(reference)
         parts += [numbering_images(before, request), unplaced.pop(reference)]
-    return [*unplaced.values(), *parts, numbering_images(rest, request)]
+    parts = ["<state>\n", *unplaced.values(), *parts, numbering_images(rest, request), "\n"]
+    # Joined once here, the text is the same object in every prompt, which makes finding its tokens free.
+    runs = [(is_text, [*run]) for is_text, run in groupby(parts, key=lambda part: isinstance(part, str))]
+    return [part for is_text, run in runs for part in (["".join(map(str, run))] if is_text else run)]
 
 
 def _options(question: Question) -> list[str]:
@@ -94,11 +69,12 @@ def _options(question: Question) -> list[str]:
     return [f"{name}: {_text(meaning)}" if _text(meaning) else name for name, meaning in meanings.items()]
 
 
-def _ask(question: Question, labels: list[str], options: list[str]) -> str:
+def _ask(question: Question, labels: list[str], options: list[str]) -> tuple[str, str]:
+    """The question, which all its orders share, and then its options."""
     heading = "Rate the state" if isinstance(question, Score) else "Question"
     lines = "".join(f"{label}. {option}\n" for label, option in zip(labels, options, strict=True))
     ending = f"Answer with one {'label' if len(labels) > len(LETTERS) else 'letter'}: {', '.join(labels)}."
-    return f"{heading}: {_text(question.instructions) or _UNASKED[question.type]}\n\nOptions:\n{lines}\n{ending}"
+    return f"{heading}: {_text(question.instructions) or _UNASKED[question.type]}\n\n", f"Options:\n{lines}\n{ending}"
 
 
 def _text(content: object) -> str:

@@ -1,0 +1,232 @@
+"""Finding the images in JSON values, in all the forms that clients and other APIs write them.
+
+An image that stayed in a prompt as text would get a confident answer about something else. So whatever is plainly
+meant as an image is either read, or refused with the reason.
+"""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+from onelook.protocol.errors import Location, RequestError
+from onelook.protocol.folders import Folders
+from onelook.protocol.formats import READABLE, SIGNATURE_BYTES, format_of
+from onelook.protocol.image import DATA_URL_HEAD, REFERENCE, Image, decode_base64
+
+Found = Callable[[Image, Location], str]
+"""Is given each image and its place, and returns the text that stands for it."""
+
+# The vocabulary of image blocks: OpenAI's, Anthropic's, Gemini's, MCP's, Bedrock's, LangChain's and our own.
+_IMAGE_TYPES = ("image", "image_url", "input_image", "computer_screenshot")
+_NEUTRAL_TYPES = (None, "base64", "url", "file", "media", "resource")
+_MEDIA_TYPE_KEYS = ("mimeType", "mime_type", "mediaType", "media_type")
+_REGION_KEYS = ("x_region", "region")
+_DESCRIBING_KEYS = frozenset(
+    {"type", "format", "detail", "source_type", "encoding", "uri", "cache_control", "annotations", "_meta"}
+).union(_MEDIA_TYPE_KEYS, _REGION_KEYS)
+_CARRYING_KEYS = frozenset(
+    {"data", "data_base64", "base64", "b64_json", "bytes", "blob", "url", "path", "image", "image_url", "imageUrl"}
+    | {"source", "resource", "inline_data", "inlineData", "file_data", "fileData", "file_uri", "fileUri", "file_id"}
+)
+
+_FILE_NAME = re.compile(r".{1,4096}\.(?:png|jpe?g|webp|gif|bmp|tiff?|avif|hei[cf])", re.IGNORECASE)
+_ADDRESS = re.compile(r"(?:https?|file)://", re.IGNORECASE)
+_IMAGE_FIELD = re.compile(r"(?:image|img|screenshot|screen|before|after)s?(?:[_-]?(?:path|file|url)s?)?", re.IGNORECASE)
+_BASE64_START = re.compile(r"\s*([\w+/-]{36}[\w+/\r\n-]*)", re.ASCII)
+_MIN_INLINE_LENGTH = 1000
+"""Base64 within a longer text is an image from this length on. The icons in a page's HTML are mostly shorter."""
+_INLINE_STARTS = ("iVBORw0KGgo", "/9j/", "UklGR", "R0lGOD", ";base64,")
+_INLINE_IMAGE = re.compile(
+    rf"(?:data:[\w/.+;=-]{{0,100}};base64,|(?<![\w+/]))([A-Za-z0-9+/]{{{_MIN_INLINE_LENGTH},}}={{0,2}})", re.ASCII
+)
+
+
+class _Block(NamedTuple):
+    """What is left of a block without its wrapper: the innermost key, its value, and what the wrapper said of it."""
+
+    key: str
+    payload: Any
+    is_declared_image: bool
+    region: Any
+
+
+def lift(value: Any, loc: Location, found: Found, folders: Folders | None = None) -> Any:
+    """A copy of `value` in which each image, with its wrapper, has given way to the text that `found` returns."""
+    try:
+        image = image_in(value, folders)
+        pieces = split_images(value) if image is None and isinstance(value, str) else []
+    except RequestError as error:
+        raise RequestError(error.message, (*loc, *error.loc)) from None
+    if image is not None:
+        return found(image, loc)
+    if pieces:
+        return "".join(piece if isinstance(piece, str) else found(piece, loc) for piece in pieces)
+    if isinstance(value, dict):
+        return {check_name(key, loc): lift(item, (*loc, key), found, folders) for key, item in value.items()}
+    if isinstance(value, list):
+        return [lift(item, (*loc, index), found, folders) for index, item in enumerate(value)]
+    return value
+
+
+def image_in(value: Any, folders: Folders | None = None) -> Image | None:
+    """The image that this one value is: a data URL, the base64 of an image file, an image block or `{"path": …}`."""
+    if isinstance(value, str):
+        return Image.from_base64(value) if is_encoded_image(value) else None
+    block = _unwrap(value) if isinstance(value, dict) else None
+    if block is None or (isinstance(block.payload, str) and REFERENCE.fullmatch(block.payload)):
+        return None
+    if not block.is_declared_image:
+        is_image = _is_file_name if block.key == "path" else is_encoded_image
+        if not (isinstance(block.payload, str) and is_image(block.payload)):
+            return None
+    return _read(block, folders)
+
+
+def read_image(value: Any, folders: Folders | None = None) -> Image:
+    """Read a value that can only be an image, such as an entry of `images`. Keys that mean nothing here are ignored."""
+    if not isinstance(value, dict):
+        return _read(_Block("", value, True, None), folders)
+    known = {key: item for key, item in value.items() if key in _CARRYING_KEYS or key in _DESCRIBING_KEYS}
+    return _read(_unwrap(known | {"type": "image"}) or _Block("", None, True, None), folders)
+
+
+def split_images(text: str) -> list[str | Image]:
+    """A text cut at the images that were pasted into it, as in Markdown or in a tool's JSON output."""
+    if len(text) < _MIN_INLINE_LENGTH or not any(start in text for start in _INLINE_STARTS):
+        return [text]
+    pieces: list[str | Image] = []
+    end = 0
+    for match in _INLINE_IMAGE.finditer(text):
+        if _format_of_base64(match[1]) in READABLE:
+            pieces += [text[end : match.start()], Image.from_base64(match[1])]
+            end = match.end()
+    return [piece for piece in (*pieces, text[end:]) if piece != ""]
+
+
+def check_name(name: str, loc: Location) -> str:
+    """Keys and the names of options are always text."""
+    if is_encoded_image(name):
+        raise RequestError("a key or an option's name cannot be an image: put the image in its value", loc)
+    return name
+
+
+def refuse_images(value: Any, loc: Location, reason: str) -> None:
+    """For a field that the model is never shown as more than text."""
+
+    def refuse(_: Image, place: Location) -> NoReturn:
+        raise RequestError(reason, place)
+
+    lift(value, loc, refuse)
+
+
+def refuse_unknown_images(fields: Mapping[str, Any], known: Collection[str]) -> None:
+    """A body's unknown fields are ignored, but the sender of an image in one believes that the model sees it."""
+    for name, value in fields.items():
+        if name in known:
+            continue
+        reason = f"the field {name[:100]!r} is unknown, so its image would not be seen: put the image in the state"
+        if _IMAGE_FIELD.fullmatch(name) and _locates_image(value):
+            raise RequestError(reason, (name,))
+        try:
+            refuse_images(value, (), reason)
+        except RequestError:  # an image that could not even be read is just as much in the wrong place
+            raise RequestError(reason, (name,)) from None
+
+
+def as_meant(state: Any) -> Any:
+    """Declare the fields of a state that name an image's file or address, so that `lift` opens or refuses them.
+
+    Only a state's own screenshot field counts, or a state of nothing but such fields. In a record like
+    `{"image": "cat.png", "price": 3}` the name is one more piece of text.
+    """
+    if not isinstance(state, dict):
+        return state
+    named = {key: value for key, value in state.items() if _IMAGE_FIELD.fullmatch(key) and _locates_image(value)}
+    if len(named) < len(state):
+        named = {key: value for key, value in named.items() if key.lower().startswith("screenshot")}
+    if isinstance(image := state.get("image"), dict) and set(image) == {"path"}:
+        named["image"] = image
+
+    def declared(value: Any) -> Any:
+        return [*map(declared, value)] if isinstance(value, list) else {"type": "image", "image": value}
+
+    return state | {key: declared(value) for key, value in named.items()}
+
+
+def _unwrap(value: dict[str, Any]) -> _Block | None:
+    """None unless the object only wraps one value. Any other key might be something that the model should read."""
+    kind = value.get("type")
+    if kind in ("image_url", "input_image") and "image_url" in value:
+        keys = ["image_url"]
+    else:
+        keys = [key for key, item in value.items() if item is not None and key not in _DESCRIBING_KEYS]
+    if len(keys) != 1 or keys[0] not in _CARRYING_KEYS or kind not in (*_IMAGE_TYPES, *_NEUTRAL_TYPES):
+        return None
+    is_declared = kind in _IMAGE_TYPES or any(str(value.get(key)).startswith("image/") for key in _MEDIA_TYPE_KEYS)
+    region = next((value[key] for key in _REGION_KEYS if value.get(key) is not None), None)
+    if keys == ["image"] and not is_declared and region is None:  # a label for the model to read, and no wrapper
+        return None
+    payload = value[keys[0]]
+    if isinstance(payload, dict) and (inner := _unwrap(payload)):
+        return _Block(inner.key, inner.payload, is_declared or inner.is_declared_image, inner.region or region)
+    if isinstance(payload, dict) and keys == ["image_url"]:
+        payload = payload.get("url")
+    return _Block(keys[0], payload, is_declared, region) if is_declared or isinstance(payload, str) else None
+
+
+def _read(block: _Block, folders: Folders | None) -> Image:
+    key, payload, _, region = block
+    if isinstance(payload, bytes):
+        return Image(payload, region)
+    if not isinstance(payload, str) or key == "file_id":
+        raise RequestError("must hold an image, as base64 or a data URL")
+    if key == "path" and folders is None:
+        raise RequestError(
+            "paths are opened only for request files: send the image itself, as base64 or in Python as onelook.Image"
+            " (a path that is meant as text goes in a plain string)"
+        )
+    if key == "path" and folders is not None:
+        return Image(folders.find(payload), region)
+    if _is_file_name(payload):
+        raise RequestError(
+            'a file name is not an image: send base64, in a request file write {"path": …}, or in Python Image(path)'
+        )
+    return Image.from_base64(payload, region)
+
+
+def _is_file_name(text: str) -> bool:
+    return len(text) <= 4200 and bool(_FILE_NAME.fullmatch(text)) and "://" not in text
+
+
+def _locates_image(value: Any) -> bool:
+    """Whether it is a file name or an address, or a list of them."""
+    if isinstance(value, list):
+        return bool(value) and all(map(_locates_image, value))
+    if isinstance(value, dict):
+        return set(value) in ({"path"}, {"url"}) and not is_encoded_image(str(*value.values()))
+    return isinstance(value, str) and bool(_ADDRESS.match(value) or _is_file_name(value))
+
+
+def is_encoded_image(text: str) -> bool:
+    """Whether the whole text is an image, sound or damaged, and not a sentence that begins like one."""
+    head = DATA_URL_HEAD.match(text)
+    payload = text[head.end() :] if head else text
+    media_type = head[1].lower() if head else ""
+    if media_type.startswith("image/svg") and payload.lstrip().startswith(("<", "%")):
+        return True
+    if _format_of_base64(payload):
+        return " " not in payload.strip() or _is_wrapped_base64(payload)
+    return media_type.startswith("image/") and media_type.endswith(";base64") and " " not in payload.rstrip()
+
+
+def _is_wrapped_base64(text: str) -> bool:
+    """Lines of base64 may be indented, but words after it make the text a sentence."""
+    return all(" " not in line.strip() for line in text.splitlines())
+
+
+def _format_of_base64(text: str) -> str | None:
+    start = _BASE64_START.match(text, 0, SIGNATURE_BYTES * 4 // 3)
+    if start is None:
+        return None
+    digits = "".join(start[1].split())
+    return format_of(decode_base64(digits[: len(digits) // 4 * 4]) or b"")
