@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import shutil
 import sys
 import threading
@@ -65,6 +66,7 @@ def test_the_default_is_cua_at_its_pinned_revisions_and_is_fetched_once(hub, cua
     assert checkpoint.adapters["text"].name == "cua-ai/cua-s1-4b-0.2@16818868b0cc7813808aae4e87b417657046ab79:text"
     assert checkpoint.recipe == "cua"
     assert f"Downloading {CUA_BASE}/{SHARDS[0]}" in caplog.text
+    assert not [path for _, path, _ in hub.requests if path.startswith("/api/")]
     hub.requests.clear()
     assert open_checkpoint("cua-s1").name == checkpoint.name
     assert open_checkpoint(*(source.folder for source in checkpoint.sources)).name == checkpoint.name
@@ -134,6 +136,28 @@ def test_an_adapter_on_the_hub_brings_the_base_revision_that_it_names(hub, base,
     assert open_checkpoint(adapter="me/lora").name == f"me/model@{OLD}+me/lora@{NEW}"
 
 
+def test_an_adapters_own_files_are_fetched_with_it(hub, base, adapter):
+    set_field(base / "preprocessor_config.json", "size.longest_edge", 8192)
+    shutil.copy(base / "preprocessor_config.json", adapter / "multimodal")
+    set_field(base / "preprocessor_config.json", "size.longest_edge", 16384)
+    shutil.copy(base / "config.json", adapter)
+    hub.publish("me/lora", adapter)
+    assert open_checkpoint(base, "me/lora").preprocessing.max_pixels == 8192
+
+
+def refuse_symlink(*_, **__):
+    raise OSError(1314, "A required privilege is not held by the client")
+
+
+@pytest.mark.filterwarnings("ignore:.*symlinks")
+def test_without_symlinks_each_file_is_stored_once(hub, base, cache, monkeypatch):
+    monkeypatch.setattr(os, "symlink", refuse_symlink)
+    files = hub.publish("me/model", base)
+    assert "norm.weight" in open_checkpoint("me/model").weights
+    stored = [path for path in cache.rglob("*") if path.is_file() and {"blobs", "snapshots"} & set(path.parts)]
+    assert sorted(path.name for path in stored) == sorted(files)
+
+
 def test_a_broken_download_resumes_in_the_next_run(hub, base, monkeypatch):
     monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1000)
     monkeypatch.setattr(file_download, "time", SimpleNamespace(sleep=lambda _: None))
@@ -193,11 +217,13 @@ def test_a_repository_without_safetensors_says_what_it_has(hub, base, refusal, n
         ("me/absent", "neither a folder nor a model on the Hub"),
         ("me/model@v9", "has no revision 'v9'"),
         ("me/gated", "accept its terms"),
+        ("me/blocked", "refuses to send me/blocked"),
     ],
 )
 def test_the_hubs_refusals_are_explained(hub, base, model, advice):
     hub.publish("me/model", base)
     hub.gated.add("me/gated")
+    hub.blocked.add("me/blocked")
     with pytest.raises(SetupError, match=advice):
         open_checkpoint(model)
 

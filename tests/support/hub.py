@@ -20,6 +20,7 @@ class Hub(ThreadingHTTPServer):
         self.requests = []  # (method, path, first byte)
         self.tokens = set()
         self.gated = set()
+        self.blocked = set()  # repositories that a mirror's policy keeps out
         self.damaged = set()  # file names that arrive with a wrong byte
         self.cut_after = None  # bytes of a weight file after which the line drops and stays down
 
@@ -39,24 +40,33 @@ class _Handler(BaseHTTPRequestHandler):
         start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
         self.server.requests.append(("FILE" if self.command == "GET" and not is_api else self.command, path, start))
         self.server.tokens.add(self.headers.get("Authorization"))
-        owner, name, _, revision, file = (path.removeprefix("/api/models") + "/////").split("/", 5)[1:]
+        owner, name, route, revision, file = (path.removeprefix("/api/models") + "/////").split("/", 5)[1:]
         repository = f"{owner}/{name}"
+        if repository in self.server.blocked:
+            return self._send(403, {})
         if repository in self.server.gated:
             return self._send(403, {"X-Error-Code": "GatedRepo"})
         if (found := self.server.revisions.get((repository, unquote(revision)))) is None:
             known = any(repository == other for other, _ in self.server.revisions)
             return self._send(404, {"X-Error-Code": "RevisionNotFound" if known else "RepoNotFound"})
-        return self._list(repository, *found) if is_api else self._file(file.rstrip("/"), start, *found)
+        if not is_api:
+            return self._file(file.rstrip("/"), start, *found)
+        return self._tree(found[1]) if route == "tree" else self._info(repository, *found)
 
     do_HEAD = do_GET
 
-    def _list(self, repository, commit, files):
-        siblings = []
-        for name, content in files.items():
-            lfs = {"sha256": digest(name, content), "size": len(content), "pointerSize": 130}
-            entry = {"rfilename": name, "size": len(content), "blobId": digest("", content)}
-            siblings.append(entry | ({"lfs": lfs} if name.endswith(".safetensors") else {}))
+    def _info(self, repository, commit, files):
+        """Without sizes or hashes, as mirrors answer."""
+        siblings = [{"rfilename": name} for name in files]
         self._send(200, {}, json.dumps({"id": repository, "sha": commit, "siblings": siblings}).encode())
+
+    def _tree(self, files):
+        entries = [{"type": "directory", "path": "text", "oid": "0" * 40}]
+        for name, content in files.items():
+            lfs = {"oid": digest(name, content), "size": len(content), "pointerSize": 130}
+            entry = {"type": "file", "path": name, "size": len(content), "oid": digest("", content)}
+            entries.append(entry | ({"lfs": lfs} if name.endswith(".safetensors") else {}))
+        self._send(200, {}, json.dumps(entries).encode())
 
     def _file(self, name, start, commit, files):
         content = files[name]
@@ -65,7 +75,7 @@ class _Handler(BaseHTTPRequestHandler):
             content = content[:-1] + b"?"
         cut = self.server.cut_after if name.endswith(".safetensors") else None
         if cut and start:
-            return self._send(403, {})
+            return self._send(502, {})
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
         return self._send(206 if start else 200, headers, content[start:], cut)

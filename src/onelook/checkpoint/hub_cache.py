@@ -16,12 +16,11 @@ from onelook.checkpoint.published import Listing
 from onelook.protocol.errors import CheckpointError
 
 _ABOUT = (MARKER, "calibration.json")
-_BESIDE_WEIGHTS = (
+_TOKENIZER_AND_IMAGE_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
     "chat_template.json",
-    "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",
 )
@@ -63,11 +62,12 @@ class CachedRepository:
             return typed(Listing, read_json(self.folder / "onelook", f"{commit}.json"), self.id)
         return None
 
-    def remember(self, revision: str, listing: Listing) -> None:
+    def save_listing(self, revision: str, listing: Listing) -> None:
+        """Store the listing, and the commit that a branch points to, so that the next start needs no network."""
         notes = {self.folder / "onelook" / f"{listing.commit}.json": json.dumps(asdict(listing))}
         if self.commit(revision) != listing.commit:
             notes[self.folder / "refs" / revision] = listing.commit
-        with suppress(OSError):  # a full cache may be read-only
+        with suppress(OSError):  # a cache that already holds every file may be read-only
             for path, text in notes.items():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text)
@@ -82,13 +82,17 @@ class CachedRepository:
 def needed_files(snapshot: Path, names: Collection[str]) -> Iterator[str]:
     """Small files first. The index is read from `snapshot`, so each file must be there before the next is asked for."""
     adapters = [parent for parent in ("", *(f"{m}/" for m in adapter.ADAPTER_KEYS)) if parent + SETTINGS in names]
-    if "config.json" in names or not adapters:
+    if not adapters or weights.SINGLE in names or weights.INDEX in names:
         yield "config.json"
-        yield from (name for name in _BESIDE_WEIGHTS if name in names)
+        yield from (name for name in (*_TOKENIZER_AND_IMAGE_FILES, "generation_config.json") if name in names)
         if weights.INDEX in names and weights.SINGLE not in names:
             yield weights.INDEX
             yield from sorted(set(weights.read_routes(snapshot, vision_only=False).values()))
         else:
             yield weights.SINGLE
     yield from (name for name in _ABOUT if name in names)
+    for parent in dict.fromkeys(["", *adapters] if adapters else []):
+        yield from (parent + name for name in _TOKENIZER_AND_IMAGE_FILES if parent + name in names)
+        if f"{parent}vocab.json" in names and f"{parent}tokenizer.json" not in names:
+            yield f"{parent}vocab.json"
     yield from (parent + name for parent in adapters for name in (SETTINGS, adapter.WEIGHTS))

@@ -13,6 +13,7 @@ from onelook.checkpoint.marker import Recipe
 
 CUA_BASE = "Qwen/Qwen3.5-4B"
 CUA_ADAPTER = "cua-ai/cua-s1-4b-0.2"
+DIGEST = "^([0-9a-f]{40}|[0-9a-f]{64})$"
 
 _RECIPES: dict[str, Recipe] = {
     re.escape(CUA_ADAPTER): "cua",
@@ -26,7 +27,7 @@ class PublishedFile:
     """`digest` is a SHA-256, or Git's shorter blob id for a file that the Hub keeps outside LFS."""
 
     size: int
-    digest: Annotated[str, Field(pattern="^([0-9a-f]{40}|[0-9a-f]{64})$")]
+    digest: Annotated[str, Field(pattern=DIGEST)]
 
     def matches(self, path: Path) -> bool:
         digest = hashlib.sha256()
