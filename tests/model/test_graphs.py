@@ -101,7 +101,7 @@ def test_requests_equal_the_oracle_with_no_new_capture_or_compilation(served, fo
     assert counts.captures == 3 * 2 + 2, "each adapter and the base model at two sizes, and two towers"
     checked, used, before = set(), set(), counts.replays
     with noting_variants(checked):
-        sizes = op_sizes(open_checkpoint(folder / "base").config)
+        sizes = op_sizes(open_checkpoint(folder / "base").config)._replace(long_run=70, patches=140)
         assert not list(faults(cuda_ops(DTYPE), ReferenceOps(DEVICE, torch.float32), sizes))
     for body in (image_body(questions=2), text_body(questions=1)):
         with noting_variants(used):
@@ -224,11 +224,12 @@ def test_a_pass_does_not_wait_for_the_gpu(small, lengths):
 
 
 @pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
-def test_the_default_device_takes_every_kernel_and_graph(folder, caplog):
+def test_the_default_device_takes_every_kernel_and_graph(folder):
     body = image_body(questions=3)
     with onelook.load(folder / "base", adapter=folder / "adapter") as engine:
         assert engine.info.device.startswith("cuda")
-        assert "slower" not in caplog.text
+        assert (engine.info.kernels, engine.info.graphs) == ("Triton", ("decoder", "vision tower"))
+        assert not engine.info.fallbacks
         assert_as_oracle(folder, body, ask(engine, body))
 
 
@@ -254,8 +255,10 @@ def refusing(work):
 @pytest.mark.parametrize(("record", "reason"), [(losing_a_launch, "gave other numbers"), (refusing, "not permitted")])
 def test_a_faulty_graph_is_not_used(folder, plain, caplog, record, reason):
     model, counts = graphed(folder, record)
-    assert "without CUDA graphs" in caplog.text
-    assert reason in caplog.text
+    assert not model.graphs
+    assert len(model.fallbacks) == 2
+    assert all("without CUDA graphs" in fallback and reason in fallback for fallback in model.fallbacks)
+    assert model.fallbacks[0] in caplog.text
     assert close(passes(model, [3]), passes(plain, [3]), TOLERANCE)
     assert not counts.replays
 
@@ -266,3 +269,5 @@ def test_a_plain_op_stays_out_of_graphs_if_it_cannot_take_padding(folder, plain,
     assert close(passes(model, [3, 2]), passes(plain, [3, 2]), TOLERANCE)
     assert close(features(model, (2, 4)), features(plain, (2, 4)), TOLERANCE)
     assert counts.replays == replays
+    assert model.graphs == {0: (), 1: ("vision tower",), 3: ("decoder", "vision tower")}[replays]
+    assert len(model.graphs) + len(model.fallbacks) == 2

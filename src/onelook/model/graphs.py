@@ -19,8 +19,9 @@ from onelook.model.vision import VisionTower
 from onelook.ops.batch import NO_SLOT, Batch, Indexes, Run
 from onelook.ops.check import summary
 from onelook.ops.cuda.recorder import Recordable, Trial, Work, record_checked
-from onelook.ops.cuda.tables import Capacity, Layout, PlacedBatch, addresses, place, staging
+from onelook.ops.cuda.tables import Capacity, Layout, PlacedBatch, addresses, place
 from onelook.ops.interface import Rotation
+from onelook.ops.layouts import upload
 
 TOKEN_BUCKETS: Sequence[int] = (16, 32, *range(64, 512, 64), *range(512, 2049, 128))
 IMAGE_BUCKETS: Sequence[int] = range(64, 1025, 64)
@@ -42,20 +43,30 @@ class GraphedModel(Model):
         super().__init__(checkpoint, ops)
         self._adapters: list[AdapterKey | None] = [*checkpoint.adapters, None]
         self._passes: DecoderGraphs | None = None
+        self.graphs: tuple[str, ...] = ()
+        """The parts that run as graphs."""
+        self.fallbacks: tuple[str, ...] = ()
+        """Each part that `pack` could not capture, with the reason."""
 
     def pack(self) -> None:
         """Capture every graph now: none is captured while requests wait."""
         super().pack()
+        reason = "it has a plain op, which a graph cannot hold"
         try:
             recorder = self.ops.recorder()
             if self.ops.pads_tokens:
                 self._passes = DecoderGraphs(self, recorder, self._adapters)
+                self.graphs += ("decoder",)
             if self.vision and self.ops.pads_patches:
                 self.vision = GraphedTower(self.vision, recorder, [x for x in self._adapters if x != "text"])
+                self.graphs += ("vision tower",)
             torch.cuda.empty_cache()
-        except Exception as error:
-            part = "the vision tower" if self._passes else "the model"
-            _log.warning("%s runs without CUDA graphs, which is slower: %s", part, summary(error))
+        except Exception as error:  # after one failed capture, no other is tried
+            reason = summary(error)
+        missing = [part for part in ("decoder", "vision tower")[: 2 if self.vision else 1] if part not in self.graphs]
+        self.fallbacks = tuple(f"the {part} runs without CUDA graphs: {reason}" for part in missing)
+        for fallback in self.fallbacks:
+            _log.warning(fallback)
 
     def forward(
         self,
@@ -74,16 +85,16 @@ class GraphedModel(Model):
 
     def _tensor(self, indexes: Indexes) -> Tensor:
         """Without waiting for the GPU, which may still be at work on the image."""
-        return staging(indexes, self.ops.device).to(self.ops.device, non_blocking=True)
+        return upload(indexes, self.ops.device)
 
 
 class DecoderGraphs:
     def __init__(self, model: Model, recorder: Callable[[Work], Work], adapters: Sequence[AdapterKey | None]) -> None:
         device, width, most = model.ops.device, model.config.text.hidden_size, TOKEN_BUCKETS[-1]
         self._decoder = model.decoder
-        self._embeddings = torch.zeros((most, width), device=device)
+        self._embeddings = torch.zeros((most, width), dtype=torch.float32, device=device)
         self._positions = torch.zeros((3, most), dtype=torch.int64, device=device)
-        self._hidden = torch.zeros((MAX_RUNS, width), device=device)
+        self._hidden = torch.zeros((MAX_RUNS, width), dtype=torch.float32, device=device)
         largest = Layout(_capacity(most), len(_addresses(model.new_state())), device)
         self._layouts = {bucket: largest.part(_capacity(bucket)) for bucket in TOKEN_BUCKETS}
         self._replays: Replays = record_checked(recorder, adapters, TOKEN_BUCKETS, partial(self._trial, model))
@@ -135,7 +146,7 @@ class GraphedTower(VisionTower):
         config, device, most = self.config, self.ops.device, IMAGE_BUCKETS[-1]
         self._merged, pairs = config.spatial_merge_size**2, config.hidden_size // config.num_heads // 2
         widths = config.in_channels * config.patch_size**2, config.hidden_size, pairs, pairs
-        self._inputs = [torch.zeros((most * self._merged, width), device=device) for width in widths]
+        self._inputs = [torch.zeros((most * self._merged, n), dtype=torch.float32, device=device) for n in widths]
         self._count = torch.zeros(1, dtype=torch.int64, device=device)
         self._features = torch.zeros((most, config.out_hidden_size), dtype=self.ops.dtype, device=device)
         self._loaded_places: tuple[Tensor, Rotation] | None = None

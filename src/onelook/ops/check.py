@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from onelook.ops.batch import NO_SLOT, Batch, Run
-from onelook.ops.interface import DeltaState, DeltaWeights, KeyValues, Norm, Ops, Rotation
+from onelook.ops.interface import DeltaState, DeltaWeights, KeyValues, Linear, Lora, Norm, Ops, Rotation
 from onelook.ops.reference import ReferenceOps
 
-_SLOTS, _ROWS, _CACHED, _PATCHES = 4, 256, 37, 140
+_SLOTS, _CACHED_TOKENS = 4, 37
+_SPARE_ROWS = 128
+"""Rows of the KV cache beyond those of the long run."""
 
 
 class Sizes(NamedTuple):
-    """A model's sizes, which its kernels are compiled for."""
+    """A model's sizes, which its kernels are compiled for, and the lengths at which they are tried."""
 
     hidden: int = 64
     mlp: int = 96
@@ -30,11 +32,17 @@ class Sizes(NamedTuple):
     taps: int = 4
     vision_heads: int = 2
     vision_head_size: int = 64
+    long_run: int = 330
+    """In tokens. With `patches`, long enough for a pipelined loop to use each of its buffers more than once."""
+    patches: int = 600
+
+
+_SMALL = Sizes()
 
 
 def disagreement(ops: Ops) -> str | None:
     """Names the first op that fails, or whose result differs from the CPU's in float32."""
-    found = faults(ops, ReferenceOps(torch.device("cpu"), torch.float32), Sizes())
+    found = faults(ops, ReferenceOps(torch.device("cpu"), torch.float32), _SMALL)
     return next((f"{op} {fault}" for op, fault in found), None)
 
 
@@ -43,7 +51,7 @@ def faults(ops: Ops, plain: Ops, sizes: Sizes) -> Iterator[tuple[str, str]]:
     tolerance = 1e-3 if ops.dtype == torch.float32 else 3e-2
     for op, case in CASES.items():
         try:
-            ours, expected = (case(side, Inputs(side, ops.dtype), sizes) for side in (ops, plain))
+            ours, expected = (case(side, Inputs(side, ops.dtype, sizes), sizes) for side in (ops, plain))
             agrees = all(close(mine, theirs, tolerance) for mine, theirs in zip(ours, expected, strict=True))
         except Exception as error:  # a device may lack an operator, and a compiler may refuse a kernel
             yield op, f"failed with {summary(error)}"
@@ -66,13 +74,14 @@ def summary(error: Exception) -> str:
 class Inputs:
     """The same random numbers whatever the backend, rounded to `precision`."""
 
-    def __init__(self, ops: Ops, precision: torch.dtype) -> None:
+    def __init__(self, ops: Ops, precision: torch.dtype, sizes: Sizes = _SMALL) -> None:
         self._ops, self._precision, self._generator = ops, precision, torch.Generator().manual_seed(0)
-        self.batch = _tree()
+        self.batch = _tree(sizes.long_run)
         self.tokens = int(self.batch.starts[-1])
 
     def floats(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator).to(self._precision).to(self._ops.device, torch.float32)
+        numbers = torch.randn(shape, dtype=torch.float32, generator=self._generator)
+        return numbers.to(self._precision).to(self._ops.device, torch.float32)
 
     def values(self, *shape: int) -> Tensor:
         return self.floats(*shape).to(self._ops.dtype)
@@ -84,16 +93,22 @@ class Inputs:
         return Rotation(self.floats(self.tokens, pairs), self.floats(self.tokens, pairs))
 
     def cache(self, sizes: Sizes) -> KeyValues:
-        return KeyValues(*(self.values(_ROWS, sizes.key_heads, sizes.head_size) for _ in range(2)))
+        return KeyValues(*(self.values(sizes.long_run + _SPARE_ROWS, sizes.key_heads, sizes.head_size) for _ in "kv"))
+
+    def linear(self, inputs: int) -> Linear:
+        """A layer of two parts that widens a narrow input. Each of two adapters changes one of the parts."""
+        parts = [self.floats(64, inputs), self.floats(32, inputs)]
+        first, second = (Lora(self.floats(4, inputs), self.floats(len(part), 4)) for part in parts)
+        return self._ops.linear(parts, self.floats(96), {"first": [first, None], "second": [None, second]})
 
 
-def _tree() -> Batch:
+def _tree(long_run: int) -> Batch:
     """Under a cached prefix, a run shorter than the convolution, a long one and two leaves; and a new prompt."""
-    rows = np.random.default_rng(0).permutation(_ROWS)
-    short, long = _CACHED + 2, _CACHED + 72
+    rows = np.random.default_rng(0).permutation(long_run + _SPARE_ROWS)
+    short, long = _CACHED_TOKENS + 2, _CACHED_TOKENS + 2 + long_run
     runs = (
         Run(2, 0, 1, rows[:short], output=False),
-        Run(70, 1, 2, rows[:long], output=False),
+        Run(long_run, 1, 2, rows[:long], output=False),
         Run(1, 2, NO_SLOT, rows[: long + 1], output=True),
         Run(9, 1, NO_SLOT, np.concatenate([rows[:short], rows[-9:]]), output=True),
         Run(17, NO_SLOT, 3, rows[-26:-9], output=True),
@@ -105,7 +120,8 @@ def _tree() -> Batch:
 
 
 def _linear(ops: Ops, x: Inputs, _: Sizes) -> Sequence[Tensor]:
-    return [ops.linear([x.floats(32, 64), x.floats(16, 64)], x.floats(48))(x.values(x.tokens, 64))]
+    linear, inputs = x.linear(64), x.values(x.tokens, 64)
+    return [linear(inputs, adapter) for adapter in ("first", "second", None)]
 
 
 def _logits(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
@@ -128,6 +144,21 @@ def _gelu(ops: Ops, x: Inputs, _: Sizes) -> Sequence[Tensor]:
     return [ops.gelu(x.values(x.tokens, 64))]
 
 
+def _norm_linear(ops: Ops, x: Inputs, sizes: Sizes) -> Iterator[Tensor]:
+    for size, bias in (sizes.hidden, False), (sizes.vision_heads * sizes.vision_head_size, True):
+        inputs = x.floats(9, size) + 1, x.values(9, size), x.norm(size, bias=bias)
+        yield ops.norm_linear(*inputs, x.linear(size), "second")
+
+
+def _swiglu_linear(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
+    linear = x.linear(sizes.mlp)
+    return [ops.swiglu_linear(x.values(9, 2 * sizes.mlp), linear, adapter) for adapter in ("first", None)]
+
+
+def _gelu_linear(ops: Ops, x: Inputs, _: Sizes) -> Sequence[Tensor]:
+    return [ops.gelu_linear(x.values(9, 64), x.linear(64), "second")]
+
+
 def _gate(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
     gates = x.values(x.tokens, sizes.heads, 2, sizes.head_size)[:, :, 1]
     return [ops.gate(x.values(*gates.shape), gates)]
@@ -142,7 +173,7 @@ def _rotate(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
 
 
 def _attend_all(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
-    return [ops.attend_all(*x.values(_PATCHES, 3, sizes.vision_heads, sizes.vision_head_size).unbind(1))]
+    return [ops.attend_all(*x.values(sizes.patches, 3, sizes.vision_heads, sizes.vision_head_size).unbind(1))]
 
 
 def _write_kv_cache(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
@@ -177,6 +208,9 @@ CASES: dict[str, Callable[[Ops, Inputs, Sizes], Sequence[Tensor] | Iterator[Tens
     "add_norm": _add_norm,
     "swiglu": _swiglu,
     "gelu": _gelu,
+    "norm_linear": _norm_linear,
+    "swiglu_linear": _swiglu_linear,
+    "gelu_linear": _gelu_linear,
     "gate": _gate,
     "rotate": _rotate,
     "attend_all": _attend_all,

@@ -19,13 +19,15 @@ VOCABULARY_BLOCK = 2048
 class ReferenceOps:
     """See `Ops` for what each method computes."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, fallbacks: Sequence[str] = ()) -> None:
+        """`fallbacks` say why these ops run where something faster was expected."""
+        self.fallbacks = list(fallbacks)
         self.device = device
         self.dtype = dtype
         self.precision = str(dtype).removeprefix("torch.")
 
     def describe(self) -> Backend:
-        return Backend("plain PyTorch")
+        return Backend("plain PyTorch", tuple(self.fallbacks))
 
     def linear(
         self, parts: Sequence[Tensor], bias: Tensor | None = None, loras: Loras = NO_LORAS, *, sensitive: bool = False

@@ -44,7 +44,7 @@ def main():
         triton.runtime.driver.set_active(AbsentGpu(architecture))
         ops = CudaOps(torch.device("cpu"), torch.bfloat16, tuning_for(divmod(architecture, 10)))
         for case in CASES.values():
-            list(case(ops, Inputs(ops, ops.dtype), sizes))
+            list(case(ops, Inputs(ops, ops.dtype, sizes), sizes))
     for kernel in compiled.values():
         facts = {"name": kernel.name, "architecture": kernel.metadata.target.arch, "shared": kernel.metadata.shared}
         print(json.dumps(facts | {"binary": len(kernel.asm["cubin"])}))

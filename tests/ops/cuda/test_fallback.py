@@ -20,6 +20,17 @@ def one_wrong_token(kernel):
     return broken
 
 
+def wrong_after_five_blocks(kernel):
+    """As a kernel is whose pipeline reuses a buffer too early."""
+
+    def broken(*args):
+        out = kernel(*args)
+        out[5 * 64 :] *= 1.2
+        return out
+
+    return broken
+
+
 def keeping_no_state(kernel):
     def broken(qkvz, ba, weights, state, *rest):
         before = state.recurrent.clone()
@@ -41,17 +52,20 @@ def failing(_):
     ("module", "op", "fault", "words"),
     [
         (attention, "attend", one_wrong_token, "gave other numbers"),
+        (attention, "attend_all", wrong_after_five_blocks, "gave other numbers"),
+        (delta, "delta_net", wrong_after_five_blocks, "gave other numbers"),
         (delta, "delta_net", keeping_no_state, "gave other numbers"),
         (elementwise, "rotate", failing, "failed with RuntimeError: out of resource: shared memory\n"),
     ],
-    ids=["one wrong token", "state not kept", "error"],
+    ids=["one wrong token", "late patches", "late tokens", "state not kept", "error"],
 )
 def test_a_faulty_kernel_gives_way_to_its_plain_op(monkeypatch, caplog, module, op, fault, words):
-    monkeypatch.setattr(check, "CASES", {name: check.CASES[name] for name in (op, "gate")})
+    monkeypatch.setattr(check, "CASES", {name: check.CASES[name] for name in (op, "swiglu")})
     monkeypatch.setattr(module, op, fault(getattr(module, op)))
     ops = checked_kernels(DEVICE, DTYPES[0], SMALL, CAPABILITY)
     assert ops.plain == {op}
     assert f"runs the plain {op}, which is slower: the kernel {words}" in caplog.text
+    assert [fallback.split()[0] for fallback in ops.describe().fallbacks] == [op]
     assert disagreement(ops) is None
 
 

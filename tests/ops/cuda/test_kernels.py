@@ -14,10 +14,10 @@ from support.forests import ROWS, SLOTS, ragged_batch
 
 PLAIN = ReferenceOps(DEVICE, torch.float32)
 LENGTHS = [3, 1, 2, 1, 130, 1, 64, 33]
-ODD = Sizes(200, 1100, 2, 1, 40, 6, 2, 1, 24, 40, 3, 1, 72)
+ODD = Sizes(200, 1100, 2, 1, 40, 6, 2, 1, 24, 40, 3, 1, 72, long_run=70, patches=140)
 """No size is a power of two, so that every mask matters."""
 WIDE = Sizes(2560, 96, 2, 1, 256, 32, 1, 1, 128, 128, 4, 1, 64)
-"""The 4B's heads, though few of them."""
+"""The 4B's heads, though few of them, at the lengths of the start-up check."""
 
 
 @pytest.fixture(params=DTYPES, ids=str)
@@ -54,7 +54,7 @@ def with_nan(x, rows):
 def test_op_equals_the_reference(op, sizes, dtype, monkeypatch):
     imitate_a_gpu(monkeypatch, dtype)
     ops = cuda_ops(dtype)
-    ours, plain = (CASES[op](side, Inputs(side, dtype), sizes) for side in (ops, PLAIN))
+    ours, plain = (CASES[op](side, Inputs(side, dtype, sizes), sizes) for side in (ops, PLAIN))
     for mine, theirs in zip(ours, plain, strict=True):
         assert_close(ops, mine, theirs)
 

@@ -1,28 +1,40 @@
-"""The calls that `Recorder` makes, against mocks with the signatures of `torch.cuda`."""
+"""Graphs are checked before they are trusted: captured by CUDA if there is a GPU, and otherwise by its stand-in."""
 
-from unittest.mock import Mock, create_autospec
-
+import pytest
 import torch
 
-from onelook.ops.cuda.recorder import Recorder
+from onelook.ops.cuda.recorder import Recorder, Trial, record_checked
+from support.cuda import DEVICE, INTERPRETED, Tape, pytestmark  # noqa: F401
 
 
-def test_work_is_warmed_then_captured_and_a_replay_waits_only_for_the_one_before(monkeypatch):
-    calls, event = Mock(), torch.cuda.Event
-    for name in ("graph_pool_handle", "Stream", "CUDAGraph", "graph", "stream"):
-        monkeypatch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name)))
-    events = [create_autospec(event, instance=True) for _ in range(3)]
-    monkeypatch.setattr(torch.cuda, "Event", Mock(side_effect=events))
-    graph, capture = torch.cuda.CUDAGraph.return_value, torch.cuda.graph.return_value
-    capture.__enter__.side_effect, graph.replay.side_effect = lambda: calls.begin(), lambda: calls.replay()
-    for number, mock in enumerate(events):
-        mock.record.side_effect = lambda number=number: calls.record(number)
-        mock.synchronize.side_effect = lambda number=number: calls.wait(number)
+class Scaling:
+    """Multiplies the first values of a buffer by a factor, as a pass does its work on a bucket of tokens."""
 
-    replay = Recorder()(calls.work)
-    replay(), replay()
-    assert [" ".join(map(str, [name, *args])) for name, args, _ in calls.mock_calls] == [
-        *("work", "begin", "work"),
-        *("replay", "record 1", "wait 0"),
-        *("replay", "record 2", "wait 1"),
-    ]
+    def __init__(self, reads_length_on_host=False):
+        self.inputs, self.outputs = torch.zeros((2, 16, 1), device=DEVICE)
+        self.reads_length_on_host = reads_length_on_host
+
+    def trial(self, factor, bucket, filled):
+        def work():
+            self.outputs[:bucket] = self.inputs[:bucket] * factor + filled * self.reads_length_on_host
+
+        self.inputs[:filled] = filled
+        return Trial(work, [self.outputs.zero_()[:filled]])
+
+    def record(self):
+        return record_checked(Tape if INTERPRETED else Recorder(), [2, 3], [8, 16], self.trial)
+
+
+def test_graphs_replay_in_any_order_on_what_the_buffers_hold_then():
+    scaling = Scaling()
+    replays = scaling.record()
+    for value, (factor, bucket) in enumerate([(3, 8), (2, 16), (3, 16), (2, 8), (3, 8)], start=1):
+        scaling.inputs.fill_(value)
+        scaling.outputs.zero_()
+        replays[factor, bucket]()
+        assert scaling.outputs.flatten().tolist() == [value * factor] * bucket + [0] * (16 - bucket)
+
+
+def test_a_graph_that_baked_in_a_length_from_the_host_is_refused():
+    with pytest.raises(RuntimeError, match="gave other numbers than the uncaptured pass"):
+        Scaling(reads_length_on_host=True).record()

@@ -1,17 +1,20 @@
 """The CUDA ops. Products and GELU are PyTorch's, which are single kernels already."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from onelook.ops.batch import Batch
 from onelook.ops.cuda import attention, delta, elementwise
+from onelook.ops.cuda.linear import CudaLinear
 from onelook.ops.cuda.recorder import Recorder, Work
 from onelook.ops.cuda.tables import PlacedBatch, addresses, place
 from onelook.ops.cuda.tiles import Tuning
-from onelook.ops.interface import Backend, DeltaState, DeltaWeights, KeyValues, Norm, Rotation
+from onelook.ops.interface import NO_LORAS, Backend, DeltaState, DeltaWeights, KeyValues, Linear, Loras, Norm, Rotation
+from onelook.ops.plain_linear import PlainLinear
 from onelook.ops.reference import ReferenceOps
 
 
@@ -26,10 +29,11 @@ class CudaOps(ReferenceOps):
         self._patch_count: Tensor | None = None
 
     def describe(self) -> Backend:
-        return Backend("Triton", tuple(sorted(self.plain)))
+        return Backend("Triton", tuple(self.fallbacks))
 
-    def use_plain(self, op: str) -> None:
+    def use_plain(self, op: str, fault: str = "was switched off") -> None:
         self.plain.add(op)
+        self.fallbacks.append(f"{op} runs in its plain form: the kernel {fault}")
         setattr(self, op, getattr(ReferenceOps(self.device, self.dtype), op))
 
     @property
@@ -51,6 +55,26 @@ class CudaOps(ReferenceOps):
     def recorder(self) -> Callable[[Work], Work]:
         return Recorder()
 
+    def linear(
+        self, parts: Sequence[Tensor], bias: Tensor | None = None, loras: Loras = NO_LORAS, *, sensitive: bool = False
+    ) -> Linear:
+        return (CudaLinear if loras else PlainLinear)(parts, bias, loras, self.device, self.dtype)
+
+    def norm_linear(self, residual: Tensor, update: Tensor, norm: Norm, linear: Linear, adapter: str | None) -> Tensor:
+        if not isinstance(linear, CudaLinear):
+            return super().norm_linear(residual, update, norm, linear, adapter)
+        return linear.of_written(partial(elementwise.add_norm, residual, update, norm), len(residual), adapter)
+
+    def swiglu_linear(self, x: Tensor, linear: Linear, adapter: str | None) -> Tensor:
+        if not isinstance(linear, CudaLinear):
+            return super().swiglu_linear(x, linear, adapter)
+        return linear.of_written(partial(elementwise.swiglu, x), len(x), adapter)
+
+    def gelu_linear(self, x: Tensor, linear: Linear, adapter: str | None) -> Tensor:
+        if not isinstance(linear, CudaLinear):
+            return super().gelu_linear(x, linear, adapter)
+        return linear.of_written(lambda out: torch.ops.aten.gelu.out(x, approximate="tanh", out=out), len(x), adapter)
+
     def prepare(self, batch: Batch, taps: int) -> None:
         """The kernels' tables are on the device already, and a plain op uploads its own in the background."""
 
@@ -61,8 +85,7 @@ class CudaOps(ReferenceOps):
         return elementwise.add_norm(residual, update, norm, residual.new_empty(residual.shape, dtype=self.dtype))
 
     def swiglu(self, x: Tensor) -> Tensor:
-        gate, up = x[:, None].chunk(2, dim=2)
-        return elementwise.gate(up, gate, silu=True)[:, 0]
+        return elementwise.swiglu(x, x.new_empty((len(x), x.shape[1] // 2)))
 
     def gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return elementwise.gate(x, gate, silu=False)

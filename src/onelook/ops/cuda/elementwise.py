@@ -10,24 +10,35 @@ from onelook.ops.interface import Norm, Rotation
 
 
 def add_norm(residual: Tensor, update: Tensor | None, norm: Norm, out: Tensor) -> Tensor:
+    """The rows of `out` may have gaps between them."""
     tokens, size = residual.shape
     rows = rows_for(block(size))
-    strides = residual.stride(0), 0 if update is None else update.stride(0)
+    strides = residual.stride(0), 0 if update is None else update.stride(0), out.stride(0)
     _add_norm[(triton.cdiv(tokens, rows),)](
         residual, update, *norm, out, tokens, *strides, size, rows, block(size), num_warps=8
     )
     return out
 
 
-def gate(x: Tensor, gates: Tensor, *, silu: bool, norm: Norm | None = None) -> Tensor:
-    """`x`, with each head RMS-normalised if asked, times the sigmoid or SiLU of `gates`: `[tokens, heads, size]`."""
+def gate(x: Tensor, gates: Tensor, *, silu: bool, norm: Norm | None = None, out: Tensor | None = None) -> Tensor:
+    """`x`, with each head RMS-normalised if asked, times the sigmoid or SiLU of `gates`: `[tokens, heads, size]`.
+
+    The tokens of `out` may have gaps between them.
+    """
     tokens, heads, size = x.shape
     width = block(size) if norm else min(block(size), 1024)
-    out, rows = x.new_empty(x.shape), rows_for(width)
+    out, rows = x.new_empty(x.shape) if out is None else out, rows_for(width)
+    strides = *head_strides(x), *head_strides(gates), out.stride(0)
     scale, eps = (norm.scale, norm.eps) if norm else (None, 0.0)
     _gate[triton.cdiv(tokens * heads, rows), triton.cdiv(size, width)](
-        x, gates, scale, eps, out, tokens, *head_strides(x), *head_strides(gates), heads, size, silu, rows, width
+        x, gates, scale, eps, out, tokens, *strides, heads, size, silu, rows, width
     )
+    return out
+
+
+def swiglu(x: Tensor, out: Tensor) -> Tensor:
+    gates, values = x[:, None].chunk(2, dim=2)
+    gate(values, gates, silu=True, out=out[:, None])
     return out
 
 
@@ -52,7 +63,7 @@ def scatter(x: Tensor, pool_address: Tensor, pool_rows: Tensor) -> None:
 
 
 def logits(hidden: Tensor, weight: Tensor) -> Tensor:
-    out = torch.empty((len(hidden), len(weight)), device=hidden.device)
+    out = torch.empty((len(hidden), len(weight)), dtype=torch.float32, device=hidden.device)
     _logits[triton.cdiv(len(weight), 64), triton.cdiv(len(hidden), 16)](
         hidden.contiguous(), weight.contiguous(), out, *out.shape, hidden.shape[1], 16, 64, 32, num_stages=3
     )
@@ -72,7 +83,7 @@ def pool_at(address, dtype: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _add_norm(
-    residual, update, scale, bias, eps, out, tokens, residual_stride, update_stride,
+    residual, update, scale, bias, eps, out, tokens, residual_stride, update_stride, out_stride,
     SIZE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     token = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
@@ -87,12 +98,12 @@ def _add_norm(
     x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / SIZE + eps) * tl.load(scale + column, column < SIZE, 0.0)
     if bias is not None:
         x += tl.load(bias + column, column < SIZE, 0.0)
-    tl.store(out + token * SIZE + column, x, inside)
+    tl.store(out + token * out_stride + column, x, inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gate(
-    values, gates, scale, eps, out, tokens, token_stride, head_stride, gate_token_stride, gate_head_stride,
+    values, gates, scale, eps, out, tokens, token_stride, head_stride, gate_token_stride, gate_head_stride, out_stride,
     HEADS: tl.constexpr, SIZE: tl.constexpr, SILU: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
@@ -105,7 +116,7 @@ def _gate(
         x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / SIZE + eps) * tl.load(scale + column, column < SIZE, 0.0)
     if SILU:
         x *= g
-    tl.store(out + row.to(tl.int64) * SIZE + column, x / (1 + tl.exp(-g)), inside)
+    tl.store(out + token * out_stride + head * SIZE + column, x / (1 + tl.exp(-g)), inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])

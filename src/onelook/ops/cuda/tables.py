@@ -97,7 +97,7 @@ class Layout:
             staged[self._spans[name]] = -1
         for name, values in _contents(batch, pools).items():
             staged[self._spans[name]][: values.size] = values.ravel()
-        self._buffer[: len(staged)].copy_(staging(staged, self._buffer.device), non_blocking=True)
+        self._buffer[: len(staged)].copy_(_staging(staged, self._buffer.device), non_blocking=True)
         return PlacedBatch(batch.runs, self._tables, pools)
 
 
@@ -115,7 +115,7 @@ def addresses(*pools: Tensor) -> list[int]:
     ]
 
 
-def staging(values: Indexes, device: torch.device) -> Tensor:
+def _staging(values: Indexes, device: torch.device) -> Tensor:
     """In memory that the device can copy from while the host goes on. PyTorch keeps it until the copy has run."""
     tensor = torch.from_numpy(values)
     return tensor.pin_memory() if device.type == "cuda" else tensor
