@@ -1,14 +1,19 @@
-# Each target sets up what it needs in .venv.
+# Each target sets up what it needs in .venv. TORCH is auto, cpu or pypi: see .ci/install_torch.py.
 PYTHON ?= python3
+TORCH ?= auto
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+INSTALL := $(BIN)/python -m pip install
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-quick lint bench test-versions test-windows test-arm
 
 demo: .venv/core
 	$(BIN)/onelook demo
 
 test: .venv/dev
 	$(BIN)/python -m pytest
+
+test-quick: .venv/dev
+	$(BIN)/python -m pytest tests/protocol
 
 lint: .venv/dev
 	$(BIN)/ruff check
@@ -19,18 +24,43 @@ lint: .venv/dev
 bench: .venv/bench
 	$(BIN)/python -m benchmarks.peers $(BENCH)
 
+# The lowest versions that pyproject.toml allows, and then the newest. UV_TORCH may name a wheel instead.
+UV_TORCH ?= --torch-backend cpu
+test-versions: test-versions-lowest-direct test-versions-highest
+test-versions-%: .venv/platforms
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-$*
+	$(BIN)/uv pip install --python .venv-$* --resolution $* --only-binary :all: . $(UV_TORCH)
+	$(BIN)/uv pip install --python .venv-$* --quiet pytest hypothesis
+	$(subst .venv,.venv-$*,$(BIN))/python -m pytest tests/test_end_to_end.py
+
+# These two run on x86-64 Linux. The top of .ci/emulate says what they need.
+EMULATE := PATH="$(CURDIR)/$(BIN):$$PATH" .ci/emulate
+test-windows: .venv/platforms
+	$(EMULATE) windows -m pytest tests/test_end_to_end.py
+
+test-arm: .venv/platforms
+	$(EMULATE) arm -m pytest tests/test_end_to_end.py
+
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --upgrade "pip>=25.1"
+	$(INSTALL) --quiet --upgrade "pip>=25.1"
 
-.venv/core: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/python -m pip install --quiet --group torch --editable .
+.venv/torch: | .venv/pyvenv.cfg
+	$(BIN)/python .ci/install_torch.py $(TORCH)
 	touch $@
 
-.venv/dev: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/python -m pip install --quiet --group dev --editable ".[browser,eval,mcp,parity,plot,ray,train]"
+.venv/core: pyproject.toml | .venv/torch
+	$(INSTALL) --editable .
 	touch $@
 
-.venv/bench: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/python -m pip install --quiet --group bench --editable ".[parity]"
+.venv/dev: pyproject.toml | .venv/torch
+	$(INSTALL) --quiet --group dev --editable ".[browser,eval,mcp,parity,plot,ray,train]"
+	touch $@
+
+.venv/bench: pyproject.toml | .venv/torch
+	$(INSTALL) --quiet --group bench --editable ".[parity]"
+	touch $@
+
+.venv/platforms: pyproject.toml | .venv/pyvenv.cfg
+	$(INSTALL) --quiet --group platforms
 	touch $@

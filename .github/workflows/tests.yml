@@ -26,14 +26,12 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: python -m pip install --upgrade "pip>=25.1"
-      - name: Install PyTorch without CUDA
-        if: runner.os == 'Linux'
-        run: python -m pip install --group torch --index-url https://download.pytorch.org/whl/cpu
+      - run: python .ci/install_torch.py auto
       - name: Run the demo from a plain install, outside the checkout
         env:
           HF_HUB_OFFLINE: "1"
         run: |
-          python -m pip install --group torch .
+          python -m pip install .
           cd "$RUNNER_TEMP"
           onelook demo
       - name: Install the test tools

@@ -3,7 +3,6 @@ import json
 import os
 import shutil
 import sys
-import threading
 from types import SimpleNamespace
 
 import pytest
@@ -24,13 +23,8 @@ OLD, NEW = "a" * 40, "b" * 40
 @pytest.fixture
 def hub(cache, monkeypatch):
     with Hub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        server.serve(monkeypatch)
         yield server
-        server.shutdown()
 
 
 @pytest.fixture

@@ -17,7 +17,6 @@ pytestmark = pytest.mark.skipif("ONELOOK_TEST_HUB" not in os.environ, reason="ON
 @pytest.fixture(autouse=True)
 def online(cache, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.delenv("HF_TOKEN")
     try:
         HfApi().model_info(MODEL, timeout=5)
     except (OSError, errors.HTTPError) as error:

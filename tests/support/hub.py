@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants
 
 
 def digest(name, content):
@@ -23,6 +26,19 @@ class Hub(ThreadingHTTPServer):
         self.blocked = set()  # repositories that a mirror's policy keeps out
         self.damaged = set()  # file names that arrive with a wrong byte
         self.cut_after = None  # bytes of a weight file after which the line drops and stays down
+
+    def serve(self, monkeypatch):
+        """Start answering, and point huggingface_hub here. Leaving the `with` block stops it."""
+        threading.Thread(target=self.serve_forever, args=(0.01,)).start()
+        monkeypatch.setattr(constants, "ENDPOINT", self.url)
+        template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", "hf_test")
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
 
     def publish(self, repository, folder, commit="a" * 40, branch="main"):
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
