@@ -7,6 +7,7 @@ import json
 import os
 import threading
 import weakref
+from asyncio import sleep
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from time import monotonic
@@ -75,7 +76,7 @@ class Client(Decider):
         return self._start(lambda: self._call("GET", "/health")).result()
 
     def close(self) -> None:
-        """Close the connections. Requests that still wait are cancelled."""
+        """Close the connections. Requests that still wait fail."""
         with self._lock:
             self._stop()
         self._thread.join()
@@ -92,7 +93,16 @@ class Client(Decider):
                 raise OnelookError("the client is closed")
             if not self._thread.is_alive():
                 raise SetupError("a client does not survive a fork: call onelook.connect in each process")
-            return asyncio.run_coroutine_threadsafe(work(), self._loop)
+            return asyncio.run_coroutine_threadsafe(self._unless_closed(work), self._loop)
+
+    async def _unless_closed(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """`close` cancels every request. Their callers did not ask for that, and get an ordinary error."""
+        try:
+            return await work()
+        except asyncio.CancelledError:
+            if self._stop.alive:
+                raise
+            raise OnelookError("the client is closed") from None
 
     async def _ask(self, request: Request) -> Response:
         sent, content, session = await asyncio.to_thread(_encode, request)
@@ -131,7 +141,7 @@ class Client(Decider):
                     pause = next(pauses, None)
             if pause is None:
                 raise error
-            await asyncio.sleep(pause)
+            await sleep(pause)
 
     def _error(self, reply: httpx2.Response, body: Any) -> OnelookError:
         match reply.status_code, body:

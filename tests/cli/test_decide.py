@@ -4,17 +4,16 @@ import json
 import re
 import socket
 import sys
-import threading
 
 import pytest
+import typer
 from pytest import approx
 from typer.testing import CliRunner
 
 import onelook
-from onelook import Choice, Image, Noul, OverloadedError, RequestError, Score, SetupError
+from onelook import Choice, Image, Noul, RequestError, Score, SetupError
 from onelook.cli import progress
 from onelook.cli.app import app
-from onelook.cli.client import Client
 from onelook.cli.options import ModelOptions
 from onelook.protocol.request import build_request
 from support.bodies import CHECK, PICK, body, picture, probabilities, screenshot_body
@@ -28,6 +27,8 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "shots").mkdir()
     (tmp_path / "shots/shot.png").write_bytes(picture())
     (tmp_path / "shots/step.json").write_text(json.dumps(body({"image": {"path": "shot.png"}})))
+    (tmp_path / "shots/outside.json").write_text(json.dumps(body({"image": {"path": "../up.png"}})))
+    (tmp_path / "up.png").write_bytes(picture())
     (tmp_path / "text.json").write_text(json.dumps(body()))
     (tmp_path / "broken.json").write_text(json.dumps(body(questions={"q": {"type": "score"}})))
     (tmp_path / "cut.png").write_bytes(picture()[:90])
@@ -55,8 +56,8 @@ def lines(result):
     return [probabilities(json.loads(line)["answers"]) for line in result.stdout.splitlines()]
 
 
-def own(engine, state, questions):
-    return approx(probabilities(engine.decide(state, questions).model_dump()["answers"]), abs=1e-5)
+def own(engine, state, questions, **settings):
+    return approx(probabilities(engine.decide(state, questions, **settings).model_dump()["answers"]), abs=1e-5)
 
 
 def test_json_is_one_line_a_request_and_all_else_goes_to_stderr(checkpoint, oracle):
@@ -95,6 +96,17 @@ def test_flags_need_no_json(engine, loads):
     assert lines(result) == [own(engine, "s", {"q": Score(criteria=["low", "high"])})]
 
 
+def test_a_screenshot_may_be_an_argument_a_pipe_or_in_an_allowed_folder(engine, loads):
+    whole, part = (
+        own(engine, Image(picture(), edges), {"q": Noul(instructions="?")}) for edges in (None, (0, 8, 64, 40))
+    )
+    assert lines(decide("shots/shot.png", "--ask", "?", "--json")) == [whole]
+    assert lines(decide("-", "--ask", "?", "--region", "(0, 8, 64, 40)", "--json", input=picture())) == [part]
+    assert lines(decide("shots/outside.json", "--allow-folder", ".", "--json")) == lines(
+        decide("shots/step.json", "--json")
+    )
+
+
 def test_people_get_bars_under_each_files_name(loads):
     text = decide("text.json", "shots/step.json").stdout
     assert re.findall("== (.*)", text) == ["text.json", "shots/step.json"]
@@ -106,11 +118,16 @@ def test_people_get_bars_under_each_files_name(loads):
     [
         (["text.json", "broken.json"], "broken.json: questions.q.criteria: this field is required"),
         (["missing.json"], "missing.json: No such file"),
-        (["shots/shot.png"], "this is an image"),
+        (["shots/shot.png"], "give a question"),
+        (["shots/shot.png", "--ask", "?", "--region", "0,0,640x400"], "--region takes left,top,right,bottom"),
+        (["shots/shot.png", "--ask", "?", "--region", "0,0,9"], "a region is four numbers"),
+        (["shots/shot.png", "--ask", "?", "--region", "0,0,900,900"], "shot.png: the region (0, 0, 900, 900) reaches"),
+        (["--state", "s", "--ask", "?", "--region", "0,0,9,9"], "needs a screenshot"),
+        (["shots/outside.json"], "--allow-folder"),
         ([], "standard input: the request is empty"),
         (["--image", "cut.png", "--ask", "?"], "cut.png: the image is damaged"),
         (["--image", "none.png", "--ask", "?"], "cannot read the image 'none.png'"),
-        (["--ask", "?"], "--image FILE or --state TEXT"),
+        (["--ask", "?"], "or --state TEXT"),
         (["--state", "s"], "give a question"),
         (["--state", "\udcff", "--ask", "?"], "not valid Unicode"),
         (["--state", "s", "--option", "a", "--option", "a"], "'a' is given twice"),
@@ -164,19 +181,27 @@ def test_a_servers_refusals_become_the_errors_of_a_local_engine(locked):
             decide("text.json", "--url", f"127.0.0.1:{unused.getsockname()[1]}")
 
 
-def test_the_client_waits_out_a_full_queue_within_its_patience(engine, locked, monkeypatch):
-    submit, refusals, slept = engine.submit, threading.Semaphore(2), []
+def test_a_variable_sets_each_model_option_and_a_flag_overrides_it(monkeypatch):
+    def load(**arguments):
+        raise LookupError(arguments)
 
-    def refuse_twice(request):
-        if refusals.acquire(blocking=False):
-            raise OverloadedError(2.5)
-        return submit(request)
+    monkeypatch.setattr(onelook, "load", load)
+    values = {"model": "demo", "adapter": "none", "recipe": "cua", "calibration": "c.json", "device": "cpu"}
+    values |= {"threads": 3, "reference": True, "max_pixels": 0, "max_prompt_tokens": 5, "max_request_tokens": 6}
+    variables = {f"ONELOOK_{name.upper()}": str(value) for name, value in (values | {"dtype": "int8"}).items()}
+    with pytest.raises(LookupError) as loading:
+        decide("text.json", "--dtype", "float32", env=variables)
+    assert loading.value.args[0] == values | {"dtype": "float32", "warm_up": False}
 
-    monkeypatch.setattr(engine, "submit", refuse_twice)
-    monkeypatch.setattr("onelook.cli.client.sleep", slept.append)
-    request = build_request("s", {"q": CHECK})
-    with Client(locked, "k", patience=0) as client, pytest.raises(OverloadedError):
-        client.decide(request)
-    with Client(locked, "k") as client:
-        assert list(client.decide(request).answers) == ["q"]
-    assert slept == [3]
+
+def test_every_command_with_a_model_reads_its_variable():
+    for name, command in typer.main.get_command(app).commands.items():
+        assert [each.envvar for each in command.params if each.name == "model"] == ["ONELOOK_MODEL"], name
+
+
+def test_with_url_variables_are_unused_and_the_requests_settings_travel(engine, locked):
+    flags = ["--option", "a", "--option", "b", "--region", "2,4,90,60", "--max-pixels", 4096, "--orders", 2, "--json"]
+    result = decide("shots/shot.png", *flags, "--url", locked, env={"ONELOOK_MODEL": "other", "ONELOOK_API_KEY": "k j"})
+    shot = Image("shots/shot.png", region=(2, 4, 90, 60))
+    assert lines(result) == [own(engine, shot, {"q": Choice(criteria=["a", "b"])}, max_pixels=4096, orders=2)]
+    assert json.loads(result.stdout)["x_images"] == [{"width": 64, "height": 32}]

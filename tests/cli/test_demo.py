@@ -41,7 +41,8 @@ def test_it_draws_a_fresh_screen_and_prints_a_command_that_works(tmp_path, monke
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     output = run("demo").stdout
     (path,) = folder.glob("*/*.png")
-    _, *arguments = shlex.split(output.splitlines()[-1])
+    command = shlex.split(output.splitlines()[-1])
+    arguments = command[command.index("decide") :]
     assert str(path) in arguments
     assert "--model" not in arguments
     assert json.loads(run(*arguments, "--model", "demo", "--json").stdout)["answers"]["q1"]["type"] == "noul"

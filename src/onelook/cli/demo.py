@@ -49,7 +49,7 @@ def demo(
     print(f"\nDrew screen {screen.seed} and saved it as {printable(str(path))}\n", flush=True)
     _show(response, screen)
     print(f"\nTry it in the playground:\n  {_command('serve', '--model', 'demo')}")
-    real = _command("decide", "--image", str(path), "--ask", "Is a dialog open?")
+    real = _command("decide", str(path), "--ask", "Is a dialog open?")
     print(f"Ask the real model, Cua-S1, about this screen or your own (a 9.5 GB download):\n  {real}")
 
 
@@ -86,5 +86,6 @@ def _show(response: "Response", screen: "Screen") -> None:
 
 def _command(*arguments: str) -> str:
     """A line to paste. After `make demo` the program is not on the PATH, so it is named as it was started."""
-    program = "onelook" if shutil.which("onelook") else sys.argv[0]
-    return printable((subprocess.list2cmdline if os.name == "nt" else shlex.join)([program, *arguments]))
+    started = [sys.executable, "-m", "onelook"] if sys.argv[0].endswith("__main__.py") else sys.argv[:1]
+    program = ["onelook"] if shutil.which("onelook") else started
+    return printable((subprocess.list2cmdline if os.name == "nt" else shlex.join)([*program, *arguments]))

@@ -1,7 +1,7 @@
 """Requests as the command line gives them: in files, or as flags."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from onelook.protocol.request import Request
 
 
-def read_requests(files: list[str]) -> list[tuple[str, "Request"]]:
+def read_requests(files: list[str], allowed: Sequence[Path] = ()) -> list[tuple[str, "Request"]]:
     """Every file's name and request, all checked before a model loads. `-` is standard input."""
     from onelook.protocol.wire import parse_request
 
@@ -20,7 +20,7 @@ def read_requests(files: list[str]) -> list[tuple[str, "Request"]]:
     for file in files:
         name = "standard input" if file == "-" else file
         with naming(name):
-            requests.append((name, parse_request(read_body(file), folder=Path(file).parent)))
+            requests.append((name, parse_request(read_body(file), folder=Path(file).parent, allowed=allowed)))
     return requests
 
 
@@ -47,7 +47,7 @@ def questions_from_flags(asks: list[str], options: list[str], levels: list[str])
 
 
 def is_image_name(file: str) -> bool:
-    return Path(file).suffix.lower() in (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp")
+    return Path(file).suffix.lower() in (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 
 
 @contextmanager
