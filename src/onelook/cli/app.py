@@ -14,6 +14,7 @@ from onelook.cli.demo import demo
 from onelook.cli.evaluate import evaluate
 from onelook.cli.generate import generate
 from onelook.cli.inspect import inspect
+from onelook.cli.mcp import mcp
 from onelook.cli.parity import parity
 from onelook.cli.pull import pull
 from onelook.cli.serve import serve
@@ -24,6 +25,7 @@ app.command()(demo)
 app.command()(decide)
 app.command()(generate)
 app.command()(serve)
+app.command()(mcp)
 app.command()(batch)
 app.command("eval")(evaluate)
 app.command()(bench)
