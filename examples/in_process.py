@@ -1,7 +1,7 @@
 """All three kinds of question about one screenshot, with no server: python examples/in_process.py"""
 
 import onelook
-from onelook import Choice, Image, Noul, Score
+from onelook import Choice, Noul, Score
 from onelook.demo.screens import Screen
 
 screenshot = Screen(seed=7, dark=True, banner="error", dialog=True, switch=True, checkbox=True, progress=2).draw()
@@ -9,7 +9,7 @@ screenshot = Screen(seed=7, dark=True, banner="error", dialog=True, switch=True,
 with onelook.load("demo") as engine:  # onelook.load() gives Cua-S1
     print(engine.info.notice)
     response = engine.decide(
-        state=Image(screenshot),  # or a path, or bytes
+        state=screenshot,  # a PIL image, or onelook.Image("shot.png")
         questions={
             "banner": Choice(instructions="What kind of banner is shown?", criteria=["Success", "Warning", "Error"]),
             "blocked": Noul(instructions="Is a dialog open?"),
