@@ -71,9 +71,7 @@ class Picture:
         with self._decoding:
             if isinstance(self._content, Image):
                 pixels = _resize(decode(self._content), self.size)
-                digest = hashlib.sha256(repr(self.size).encode())
-                digest.update(pixels.data)
-                self._content = pixels, digest.digest()
+                self._content = pixels, _digest(pixels)
             return self._content
 
 
@@ -116,3 +114,12 @@ def _resize(pixels: Pixels, size: tuple[int, int]) -> Pixels:
     planes = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
     resized = functional.interpolate(planes, size, mode="bicubic", antialias=True)
     return np.ascontiguousarray(resized[0].permute(1, 2, 0).numpy())
+
+
+def _digest(pixels: Pixels) -> bytes:
+    """Many rows of a screenshot repeat the one above. Saying which they are is quicker than hashing them again."""
+    rows = pixels.reshape(len(pixels), -1)
+    is_new = np.concatenate([[True], (rows[1:] != rows[:-1]).any(axis=1)])
+    digest = hashlib.sha256(repr(pixels.shape).encode() + is_new.tobytes())
+    digest.update(rows[is_new].data)
+    return digest.digest()

@@ -3,7 +3,7 @@
 import copy
 import enum
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -13,8 +13,9 @@ from onelook.checkpoint import Config
 from onelook.model.qwen import Logits
 from onelook.ops.batch import Indexes
 from onelook.prompt.images import Picture
-from onelook.prompt.text import TextTokenizer, TooLongError
+from onelook.prompt.text import TextTokenizer
 from onelook.protocol.errors import CheckpointError, RequestError
+from onelook.protocol.limits import MAX_TOKENIZED
 
 
 class Control(NamedTuple):
@@ -91,6 +92,16 @@ Plan = Generator[Step, list[Logits], Result]
 """A request's work. It yields a step, is sent one row of logits for each prompt or token, and returns its result."""
 
 
+@dataclass
+class _TokenCache:
+    """What has been tokenized for one request."""
+
+    chunks: dict[str, Indexes] = field(default_factory=dict)
+    pieces: dict[str | Picture, tuple[Indexes, ...]] = field(default_factory=dict)
+    """The chunks' tokens for each whole text, and the placeholders of each picture."""
+    tokenized: int = 0
+
+
 class Prompter:
     """Builds the prompts of one model, and refuses any over `max_tokens`."""
 
@@ -98,12 +109,12 @@ class Prompter:
         """`words` replaces the checkpoint's pattern for splitting text, for a model that was trained with another."""
         self.tokenizer, self.config, self.max_tokens = tokenizer, config, max_tokens
         self.text = TextTokenizer(tokenizer, words)
-        self._known: dict[str | Picture, Indexes] | None = None
+        self._cache: _TokenCache | None = None
 
     def for_request(self) -> Self:
         """One that tokenizes each text once. It serves a single request, so that no client can time another's text."""
         prompter = copy.copy(self)
-        prompter._known = {}
+        prompter._cache = _TokenCache()
         return prompter
 
     def token(self, name: str) -> int:
@@ -113,7 +124,7 @@ class Prompter:
         return token
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = self._encode(text).tolist()
+        ids: list[int] = np.concatenate(self._encode(text, _TokenCache())).tolist()
         return ids
 
     def build(self, parts: Iterable[Part], labels: Sequence[int] | None) -> Prompt:
@@ -124,18 +135,18 @@ class Prompter:
         pieces: list[Indexes] = []
         images: list[tuple[int, Picture]] = []
         marks: list[tuple[Mark, int]] = []
-        length = 0
+        cache, length = self._cache or _TokenCache(), 0
         for run in self._runs(parts):
             if isinstance(run, Control):
-                piece = np.array([self.token(run.name)], dtype=np.int64)
+                new: tuple[Indexes, ...] = (np.array([self.token(run.name)], dtype=np.int64),)
             elif isinstance(run, Picture):
                 images.append((length + 1, run))
-                piece = self._placeholders(run)
+                new = self._placeholders(run, cache)
             else:
-                piece = self._encode(_joined(run))
-                marks += [(mark, length + offset) for mark, offset in self._marks_in(run, piece)]
-            pieces.append(piece)
-            length += len(piece)
+                new = self._encode(_joined(run), cache)
+                marks += [(mark, length + offset) for mark, offset in self._marks_in(run, new, cache)]
+            pieces += new
+            length += sum(map(len, new))
             if length > self.max_tokens:
                 raise self._too_long()
         shared = [end for mark, end in marks if mark is Mark.SHARED]
@@ -163,29 +174,44 @@ class Prompter:
         if run:
             yield run
 
-    def _marks_in(self, run: list[str | Mark], ids: Indexes) -> Iterator[tuple[Mark, int]]:
-        """Each mark with the number of tokens before it. A token that straddles a mark belongs after it."""
+    def _marks_in(
+        self, run: list[str | Mark], pieces: Sequence[Indexes], cache: _TokenCache
+    ) -> Iterator[tuple[Mark, int]]:
+        """Each mark with the number of the run's tokens before it. A token that straddles a mark belongs after it."""
         for index, part in enumerate(run):
-            if isinstance(part, Mark):
-                is_last = not any(isinstance(later, str) for later in run[index:])
-                yield part, len(ids) if is_last else common_length(self._encode(_joined(run[:index])), ids)
+            if isinstance(part, Mark) and any(isinstance(later, str) for later in run[index:]):
+                before = self._encode(_joined(run[:index]), cache)
+                yield part, common_length(np.concatenate(before), np.concatenate(pieces))
+            elif isinstance(part, Mark):
+                yield part, sum(map(len, pieces))
 
-    def _placeholders(self, picture: Picture) -> Indexes:
-        start, pad, end = self.config.vision_start_token_id, self.config.image_token_id, self.config.vision_end_token_id
-        assert start is not None and pad is not None and end is not None
-        known = {} if self._known is None else self._known
-        if picture not in known:
-            known[picture] = np.repeat(np.array([start, pad, end], dtype=np.int64), [1, picture.tokens, 1])
-        return known[picture]
+    def _placeholders(self, picture: Picture, cache: _TokenCache) -> tuple[Indexes, ...]:
+        if picture not in cache.pieces:
+            marks = self.config.vision_start_token_id, self.config.image_token_id, self.config.vision_end_token_id
+            cache.pieces[picture] = (np.repeat(np.array(marks, dtype=np.int64), [1, picture.tokens, 1]),)
+        return cache.pieces[picture]
 
-    def _encode(self, text: str) -> Indexes:
-        known = {} if self._known is None else self._known
-        if text not in known:
-            try:
-                known[text] = self.text.encode(text, self.max_tokens)
-            except TooLongError:
-                raise self._too_long() from None
-        return known[text]
+    def _encode(self, text: str, cache: _TokenCache) -> tuple[Indexes, ...]:
+        """Stops at the first chunk that takes the text over the limit."""
+        if text not in cache.pieces:
+            pieces, room = [], self.max_tokens
+            for chunk in self.text.chunks(text):
+                pieces.append(self._encode_chunk(chunk, room, cache))
+                room -= len(pieces[-1])
+                if room < 0:
+                    raise self._too_long()
+            cache.pieces[text] = tuple(pieces)
+        return cache.pieces[text]
+
+    def _encode_chunk(self, chunk: str, room: int, cache: _TokenCache) -> Indexes:
+        if chunk not in cache.chunks:
+            if self.text.is_surely_over(chunk, room):
+                raise self._too_long()
+            if cache.tokenized > max(MAX_TOKENIZED, self.max_tokens):
+                raise RequestError(f"the request's texts are over the limit of {MAX_TOKENIZED:,} tokens in all")
+            cache.chunks[chunk] = self.text.encode(chunk)
+            cache.tokenized += len(cache.chunks[chunk])
+        return cache.chunks[chunk]
 
     def _too_long(self) -> RequestError:
         return RequestError(f"the prompt is over the limit of {self.max_tokens:,} tokens (--max-prompt-tokens)")

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 
 import numpy as np
 from tokenizers import Regex, Tokenizer, pre_tokenizers
@@ -19,12 +20,9 @@ _WORD_BOUNDARY = re.compile(r"(?<=\n)[!-~]|(?<=[A-Za-z])[ \"]|(?<=[0-9])[!-~]")
 
 These are the start of a line that is not indented, a space or quotation mark after a letter, and the end of a digit.
 """
-_CHUNK = 1 << 15
-"""A long text is tokenized in about this many characters at a time, so that one over the limit is given up early."""
-
-
-class TooLongError(Exception):
-    """The text has more tokens than were allowed."""
+_CHUNK = 4096
+"""A long text is cut about this often, so that texts that begin alike share their chunks."""
+_PROBE = 1 << 15
 
 
 class TextTokenizer:
@@ -42,39 +40,29 @@ class TextTokenizer:
         """Whether the two texts, tokenized apart, are sure to give the tokens of both together."""
         return self._knows_boundaries and bool(_WORD_BOUNDARY.match(before[-1:] + after[:1], 1))
 
-    def encode(self, text: str, limit: int) -> Indexes:
-        """Raises `TooLongError` after little more work than `limit` tokens take."""
-        pieces, room = [], limit
-        for chunk in self._chunks(text):
-            if len(chunk) > limit + _CHUNK:
-                self._check_roughly(chunk, room)
-            pieces.append(self._encode(chunk))
-            room -= len(pieces[-1])
-            if room < 0:
-                raise TooLongError
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-
-    @property
-    def _knows_boundaries(self) -> bool:
-        return self.words in (QWEN2_WORDS, QWEN35_WORDS)
-
-    def _chunks(self, text: str) -> Iterator[str]:
+    def chunks(self, text: str) -> Iterator[str]:
+        """The text in parts whose tokens, put together, are its own. One that has nowhere to be cut stays long."""
         start = 0
-        while self._knows_boundaries and (cut := _WORD_BOUNDARY.search(text, start + _CHUNK, start + 4 * _CHUNK)):
+        while self._knows_boundaries and (cut := _WORD_BOUNDARY.search(text, start + _CHUNK, start + _PROBE)):
             yield text[start : cut.start()]
             start = cut.start()
         yield text[start:]
 
-    def _check_roughly(self, text: str, room: int) -> None:
-        """For a text that cannot be cut exactly. A cut anywhere adds only a few tokens, for which 16 are allowed."""
-        for start in range(0, len(text), _CHUNK):
-            room -= len(self._encode(text[start : start + _CHUNK])) - 16
-            if room < 0:
-                raise TooLongError
-
-    def _encode(self, text: str) -> Indexes:
+    def encode(self, text: str) -> Indexes:
         # The batch form computes no offsets, and lets other threads run meanwhile.
         return np.array(self._plain.encode_batch_fast([text])[0].ids, dtype=np.int64)
+
+    def is_surely_over(self, text: str, limit: int) -> bool:
+        """Tells a huge text from one that may fit, after little more work than `limit` tokens take."""
+        if len(text) <= limit + _PROBE:
+            return False
+        pieces = (text[start : start + _PROBE] for start in range(0, len(text), _PROBE))
+        counts = (len(self.encode(piece)) - 16 for piece in pieces)  # a cut at any place adds only a few tokens
+        return any(total > limit for total in accumulate(counts))
+
+    @property
+    def _knows_boundaries(self) -> bool:
+        return self.words in (QWEN2_WORDS, QWEN35_WORDS)
 
 
 def _splitting_into(words: str) -> pre_tokenizers.PreTokenizer:

@@ -72,8 +72,12 @@ class Calibration(BaseModel):
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
+            fields = read_object(path.expanduser().read_bytes(), "the file")
             with at():
-                return cls.model_validate(read_object(path.expanduser().read_bytes(), "the file"))
+                calibration = cls.model_validate(fields)
+            if fields and not calibration.model_fields_set:
+                raise RequestError("this is not a calibration: it has no temperatures and no biases")
+            return calibration
         except OSError as error:
             raise SetupError(f"cannot read the calibration {path}: {error.strerror}") from None
         except RequestError as error:

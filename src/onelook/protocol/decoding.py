@@ -1,6 +1,7 @@
 """From an `Image` to the RGB pixels that a viewer would show: upright, over white, and cut to its region."""
 
 import io
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from onelook.protocol import png
 from onelook.protocol.errors import RequestError
-from onelook.protocol.formats import READABLE, format_of
+from onelook.protocol.formats import READABLE, check_effort, format_of
 from onelook.protocol.image import Image, Region
 from onelook.protocol.limits import MAX_ASPECT, MAX_IMAGE_PIXELS
 
@@ -23,6 +24,8 @@ Pixels = NDArray[np.uint8]
 _TOO_LARGE = f"over the limit of {MAX_IMAGE_PIXELS // 10**6} megapixels"
 _STRIP_PIXELS = 2**20
 """Colours are converted in strips of this size, so that no step makes another copy of a large image."""
+_PIL_SOURCES = threading.Lock()
+"""A caller's PIL image may read its file on first use, which two threads must not do at once."""
 
 
 class Header(NamedTuple):
@@ -48,6 +51,13 @@ def read_header(image: Image) -> Header:
 def decode(image: Image) -> Pixels:
     with _opened(image) as opened:
         region = _header(opened, image.region).region
+        upright_png = image.source if opened.format == "PNG" and _orientation(opened) == 1 else None
+        if isinstance(upright_png, bytes) and (shortened := png.without_repeated_rows(png.essentials(upright_png))):
+            file, places = shortened
+            places = places[region.top : region.bottom]
+            first, last = int(places[0]), int(places[-1])
+            rows = _flatten(PIL.Image.open(io.BytesIO(file)), region._replace(top=first, bottom=last + 1))
+            return rows[places - first]
         opened.load()
         return _flatten(PIL.ImageOps.exif_transpose(opened) if _orientation(opened) > 1 else opened, region)
 
@@ -58,13 +68,19 @@ def _opened(image: Image) -> Iterator[PIL.Image.Image]:
     source = image.source
     try:
         if isinstance(source, bytes):
+            check_effort(source)
             file = png.essentials(source) if format_of(source) == "PNG" else source
             yield PIL.Image.open(io.BytesIO(file), formats=READABLE)
         else:
-            yield source
+            with _PIL_SOURCES:
+                _check_area(*source.size)
+                source.load()
+                yield source
     except (RequestError, MemoryError):
         raise
     except PIL.UnidentifiedImageError:
+        if isinstance(source, bytes) and (name := format_of(source)):
+            raise RequestError(f"the image is damaged: it begins as {name}, but its header cannot be read") from None
         raise RequestError("not a PNG, JPEG, WebP, GIF, BMP, TIFF or AVIF image") from None
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
         raise RequestError(f"the image is {_TOO_LARGE}") from None
@@ -74,10 +90,10 @@ def _opened(image: Image) -> Iterator[PIL.Image.Image]:
 
 def _header(opened: PIL.Image.Image, wanted: Region | None) -> Header:
     width, height = opened.size
-    if width * height > MAX_IMAGE_PIXELS:
-        raise RequestError(f"a {width}×{height} image is {_TOO_LARGE}")
-    if not width or not height:
-        raise RequestError("the image has no pixels")
+    _check_area(width, height)
+    tiles = (tile.extents or (0, 0, width, height) for tile in getattr(opened, "tile", ()))
+    if sum((right - left) * (bottom - top) for left, top, right, bottom in tiles) > 8 * width * height:
+        raise RequestError("the image is damaged: its strips cover it many times over")
     if _orientation(opened) > 4 and opened.format != "TIFF":  # Pillow gives a TIFF's size as it is when upright
         width, height = height, width
     left, top, right, bottom = wanted or (0, 0, width, height)
@@ -88,6 +104,13 @@ def _header(opened: PIL.Image.Image, wanted: Region | None) -> Header:
         what = "region" if wanted else "image"
         raise RequestError(f"the sides of a {sides[0]}×{sides[1]} {what} are over the limit of {MAX_ASPECT} to 1")
     return Header(width * height, Region(left, top, right, bottom))
+
+
+def _check_area(width: int, height: int) -> None:
+    if width * height > MAX_IMAGE_PIXELS:
+        raise RequestError(f"a {width}×{height} image is {_TOO_LARGE}")
+    if not width or not height:
+        raise RequestError("the image has no pixels")
 
 
 def _orientation(opened: PIL.Image.Image) -> int:

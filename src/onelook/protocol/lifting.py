@@ -31,7 +31,8 @@ _CARRYING_KEYS = frozenset(
 
 _FILE_NAME = re.compile(r".{1,4096}\.(?:png|jpe?g|webp|gif|bmp|tiff?|avif|hei[cf])", re.IGNORECASE)
 _ADDRESS = re.compile(r"(?:https?|file)://", re.IGNORECASE)
-_IMAGE_FIELD = re.compile(r"(?:image|img|screenshot|screen|before|after)s?(?:[_-]?(?:path|file|url)s?)?", re.IGNORECASE)
+_IMAGE_FIELD = re.compile(r"(?:image|img|screenshot)s?(?:[_-]?(?:path|file|url)s?)?", re.IGNORECASE)
+_MAYBE_IMAGE_FIELDS = ("screen", "before", "after")  # which may just as well hold the address of a page
 _BASE64_START = re.compile(r"\s*([\w+/-]{36}[\w+/\r\n-]*)", re.ASCII)
 _MIN_INLINE_LENGTH = 1000
 """Base64 within a longer text is an image from this length on. The icons in a page's HTML are mostly shorter."""
@@ -52,20 +53,21 @@ class _Block(NamedTuple):
 
 def lift(value: Any, loc: Location, found: Found, folders: Folders | None = None) -> Any:
     """A copy of `value` in which each image, with its wrapper, has given way to the text that `found` returns."""
-    try:
-        image = image_in(value, folders)
-        pieces = split_images(value) if image is None and isinstance(value, str) else []
-    except RequestError as error:
-        raise RequestError(error.message, (*loc, *error.loc)) from None
-    if image is not None:
-        return found(image, loc)
-    if pieces:
-        return "".join(piece if isinstance(piece, str) else found(piece, loc) for piece in pieces)
-    if isinstance(value, dict):
-        return {check_name(key, loc): lift(item, (*loc, key), found, folders) for key, item in value.items()}
+    if not isinstance(value, str | dict | list):
+        return value
     if isinstance(value, list):
         return [lift(item, (*loc, index), found, folders) for index, item in enumerate(value)]
-    return value
+    try:
+        image = image_in(value, folders)
+        pieces = [image] if image else split_images(value) if isinstance(value, str) else None
+    except RequestError as error:
+        raise RequestError(error.message, (*loc, *error.loc)) from None
+    if pieces is not None:
+        return "".join([piece if isinstance(piece, str) else found(piece, loc) for piece in pieces])
+    assert isinstance(value, dict)
+    if (block := _unwrap(value)) and block.is_declared_image:
+        return block.payload  # a reference, since `image_in` has taken or refused all else
+    return {check_name(key, loc): lift(item, (*loc, key), found, folders) for key, item in value.items()}
 
 
 def image_in(value: Any, folders: Folders | None = None) -> Image | None:
@@ -73,7 +75,11 @@ def image_in(value: Any, folders: Folders | None = None) -> Image | None:
     if isinstance(value, str):
         return Image.from_base64(value) if is_encoded_image(value) else None
     block = _unwrap(value) if isinstance(value, dict) else None
-    if block is None or (isinstance(block.payload, str) and REFERENCE.fullmatch(block.payload)):
+    if block is None:
+        return None
+    if _is_reference(block.payload):
+        if block.is_declared_image and block.region is not None:
+            raise RequestError("a region belongs beside the image's data, not beside a mention of it")
         return None
     if not block.is_declared_image:
         is_image = _is_file_name if block.key == "path" else is_encoded_image
@@ -125,7 +131,7 @@ def refuse_unknown_images(fields: Mapping[str, Any], known: Collection[str]) -> 
         if name in known:
             continue
         reason = f"the field {name[:100]!r} is unknown, so its image would not be seen: put the image in the state"
-        if _IMAGE_FIELD.fullmatch(name) and _locates_image(value):
+        if _locates_image(name, value):
             raise RequestError(reason, (name,))
         try:
             refuse_images(value, (), reason)
@@ -141,11 +147,11 @@ def as_meant(state: Any) -> Any:
     """
     if not isinstance(state, dict):
         return state
-    named = {key: value for key, value in state.items() if _IMAGE_FIELD.fullmatch(key) and _locates_image(value)}
+    named = {key: value for key, value in state.items() if _locates_image(key, value)}
     if len(named) < len(state):
         named = {key: value for key, value in named.items() if key.lower().startswith("screenshot")}
-    if isinstance(image := state.get("image"), dict) and set(image) == {"path"}:
-        named["image"] = image
+        if isinstance(image := state.get("image"), dict) and set(image) == {"path"}:
+            named["image"] = image
 
     def declared(value: Any) -> Any:
         return [*map(declared, value)] if isinstance(value, list) else {"type": "image", "image": value}
@@ -180,12 +186,12 @@ def _read(block: _Block, folders: Folders | None) -> Image:
         return Image(payload, region)
     if not isinstance(payload, str) or key == "file_id":
         raise RequestError("must hold an image, as base64 or a data URL")
-    if key == "path" and folders is None:
-        raise RequestError(
-            "paths are opened only for request files: send the image itself, as base64 or in Python as onelook.Image"
-            " (a path that is meant as text goes in a plain string)"
-        )
-    if key == "path" and folders is not None:
+    if key == "path":
+        if folders is None:
+            raise RequestError(
+                "paths are opened only for request files: send the image itself, as base64 or in Python as"
+                ' onelook.Image. A file\'s name that is meant as text needs another key than "path"'
+            )
         return Image(folders.find(payload), region)
     if _is_file_name(payload):
         raise RequestError(
@@ -195,16 +201,28 @@ def _read(block: _Block, folders: Folders | None) -> Image:
 
 
 def _is_file_name(text: str) -> bool:
-    return len(text) <= 4200 and bool(_FILE_NAME.fullmatch(text)) and "://" not in text
+    return bool(_FILE_NAME.fullmatch(text)) and "://" not in text
 
 
-def _locates_image(value: Any) -> bool:
-    """Whether it is a file name or an address, or a list of them."""
+def _is_reference(value: Any) -> bool:
+    return isinstance(value, str) and bool(REFERENCE.fullmatch(value))
+
+
+def _locates_image(field: str, value: Any) -> bool:
+    """Whether a field's name speaks of an image, and its value only says where that is."""
+    is_surely_image = bool(_IMAGE_FIELD.fullmatch(field))
+    if not (is_surely_image or field.lower() in _MAYBE_IMAGE_FIELDS):
+        return False
     if isinstance(value, list):
-        return bool(value) and all(map(_locates_image, value))
-    if isinstance(value, dict):
-        return set(value) in ({"path"}, {"url"}) and not is_encoded_image(str(*value.values()))
-    return isinstance(value, str) and bool(_ADDRESS.match(value) or _is_file_name(value))
+        return bool(value) and all(_locates_image(field, item) for item in value)
+    if isinstance(value, dict) and set(value) in ({"path"}, {"url"}):
+        (place,) = value.values()
+        if is_surely_image and isinstance(place, str):
+            return not (is_encoded_image(place) or _is_reference(place))
+        value = place
+    if not isinstance(value, str):
+        return False
+    return bool(_FILE_NAME.fullmatch(value) or (is_surely_image and _ADDRESS.match(value)))
 
 
 def is_encoded_image(text: str) -> bool:

@@ -4,6 +4,7 @@ MAX_QUESTIONS = 400
 MAX_OPTIONS = 255
 MAX_LEVELS = 10
 MAX_PROMPTS = 10_000  # that one request makes: its questions, times their orders, times their groups of options
+MAX_TOKENIZED = 2**22  # tokens in all of a request's texts, where text that prompts share counts once
 MAX_NESTING = 64
 MAX_VALUES = 500_000  # in a JSON document, whose parsing is paid for before any token can be counted
 

@@ -72,6 +72,13 @@ class Noul(Schema):
     instructions: Content | None = None
     criteria: dict[Literal["true", "false"], Content | None] | None = None
 
+    @field_validator("criteria", mode="before")
+    @classmethod
+    def _check_meanings(cls, criteria: Any) -> Any:
+        if isinstance(criteria, dict) and len(criteria) > MAX_OPTIONS:
+            raise RequestError("has only the keys 'true' and 'false'")
+        return criteria
+
     @model_validator(mode="after")
     def _check_something_is_asked(self) -> Self:
         if self.instructions is None and all(value is None for value in (self.criteria or {}).values()):
@@ -112,3 +119,16 @@ class CuaForm(Schema):
     app: str = "Cua Driver"
     task_family: str = "closed-candidate decision"
     options: dict[str, dict[str, CuaOption]] = Field(default_factory=dict)
+
+    @field_validator("options", mode="before")
+    @classmethod
+    def _parse_options(cls, options: Any) -> Any:
+        """One at a time, so that the first fault ends it. Pydantic would go on to describe all the others."""
+        if not isinstance(options, dict):
+            return options
+        parsed = {}
+        for name, own in options.items():
+            if not isinstance(own, dict):
+                raise RequestError("must be an object", (name,))
+            parsed[name] = {key: CuaOption.parse(option, name, key) for key, option in own.items()}
+        return parsed

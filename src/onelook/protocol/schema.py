@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from onelook.protocol.errors import RequestError
 
+_MANY_FIELDS = 64
 _PLAIN_WORDS = {
     "missing": "this field is required",
     "extra_forbidden": "unknown field",
@@ -44,6 +45,17 @@ class Schema(BaseModel):
         def __init__(self, /, **fields):
             with at():
                 super().__init__(**fields)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _stop_at_first_unknown_field(cls, value: Any) -> Any:
+        """Pydantic would describe every one of them, which for a huge object holds the interpreter for seconds."""
+        if isinstance(value, dict) and len(value) > _MANY_FIELDS and cls.model_config.get("extra") == "forbid":
+            known = {field.alias or name for name, field in cls.model_fields.items()}
+            for name in value:
+                if name not in known:
+                    raise RequestError(_PLAIN_WORDS["extra_forbidden"], (name,))
+        return value
 
     @classmethod
     def parse(cls, value: Any, *loc: str | int) -> Self:
