@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from onelook.cli.options import ModelOptions, with_model_options
+from onelook.cli.options import AllowFolderFlag, ModelOptions, with_model_options
 from onelook.cli.request_files import naming, read_body
 from onelook.cli.terminal import printable, say
 from onelook.protocol.errors import ModelError, SetupError
@@ -29,7 +29,7 @@ def bench(
     options: ModelOptions,
     files: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[REQUEST.json]...", help="Default: four drawn workloads.", show_default=False),
+        typer.Argument(metavar="[REQUEST.json]...", help="Default: four built-in workloads.", show_default=False),
     ] = None,
     runs: Annotated[int, typer.Option(min=1, help="Timed runs of each workload.")] = 5,
     cached: Annotated[bool, typer.Option("--cached", help="Time follow-ups on a cached screenshot.")] = False,
@@ -38,11 +38,12 @@ def bench(
         float | None, typer.Option(min=0, help="For --against. Default: 0.0001 in float32, else 0.05.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print raw samples and the environment.")] = False,
+    allow_folder: AllowFolderFlag = None,
 ) -> None:
     """Time requests on this machine."""
     if options.reference and (against or cached):
         raise SetupError("--reference times the plain path alone, which has no cache: leave it or the other flag out")
-    given = _read(files or [])
+    given = _read(files or [], allow_folder or [])
     from onelook.measure.bench import plain_dtype, run_bench, warm_up_for
 
     with ExitStack() as stack:
@@ -63,14 +64,14 @@ def bench(
         raise ModelError(f"the two paths disagree on {', '.join(failed)} (the tolerance is {allowed:g})")
 
 
-def _read(files: list[str]) -> list["Workload"]:
+def _read(files: list[str], allowed: list[Path]) -> list["Workload"]:
     """Every file is checked before a model loads."""
     from onelook.measure.workloads import Workload
 
     workloads = []
     for file in files:
         with naming(file):
-            workloads.append(Workload(Path(file).stem, read_body(file), Path(file).parent))
+            workloads.append(Workload(Path(file).stem, read_body(file), Path(file).parent, allowed))
             workloads[-1].request()
     return workloads
 

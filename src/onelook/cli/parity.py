@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from onelook.cli.options import ModelOptions, with_model_options
+from onelook.cli.options import AllowFolderFlag, ModelOptions, with_model_options
 from onelook.cli.request_files import read_requests
 from onelook.cli.terminal import say
 from onelook.protocol.errors import SetupError
@@ -23,11 +23,12 @@ def parity(
     ] = None,
     tokens: Annotated[int, typer.Option(min=0, help="Greedy tokens to compare for each prompt.")] = 32,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    allow_folder: AllowFolderFlag = None,
 ) -> None:
     """Check the answers against Transformers + PEFT, on built-in cases or yours. Fails if they disagree."""
     if not (find_spec("transformers") and find_spec("peft")):
         raise SetupError("this command needs Transformers and PEFT: pip install 'onelook[parity]'")
-    requests = dict(read_requests(files)) if files else {}
+    requests = dict(read_requests(files, allow_folder or ())) if files else {}
 
     from onelook.measure.parity.check import check_parity
 

@@ -71,9 +71,11 @@ class Workload:
     name: str
     body: bytes
     folder: Path | None = None
+    allowed: Sequence[Path] = ()
+    """The body may name image files in `folder` and in these."""
 
     def request(self) -> Request:
-        return parse_request(self.body, folder=self.folder)
+        return parse_request(self.body, folder=self.folder, allowed=self.allowed)
 
 
 def headline_workloads() -> list[Workload]:

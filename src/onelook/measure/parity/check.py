@@ -10,13 +10,13 @@ from onelook.checkpoint import Checkpoint, open_checkpoint
 from onelook.checkpoint.memory import available_memory
 from onelook.engine.engine import missing_recipe
 from onelook.engine.loading import load
+from onelook.engine.options import LoadOptions
 from onelook.measure.parity import cases
 from onelook.measure.parity.outputs import ReferenceRunner, free_memory, run_onelook
 from onelook.measure.parity.reference import be_quiet
 from onelook.measure.parity.report import Report
 from onelook.measure.parity.verdicts import judge_decisions, judge_generations
 from onelook.protocol.errors import SetupError
-from onelook.protocol.limits import DEFAULT_MAX_PIXELS, MAX_PROMPT_TOKENS
 from onelook.protocol.request import Request
 
 
@@ -28,8 +28,9 @@ def check_parity(
     tell: Callable[[str], None] = lambda _: None,
 ) -> Report:
     """`options` are the arguments of `onelook.load`. With no requests and no prompts, the cases are built in."""
-    checkpoint = open_checkpoint(options.get("model"), options.get("adapter"))
-    recipe = options.get("recipe") or checkpoint.recipe
+    settings = LoadOptions(**options)
+    checkpoint = open_checkpoint(settings.model, settings.adapter)
+    recipe = settings.recipe or checkpoint.recipe
     if requests and not recipe:
         raise missing_recipe(checkpoint.name)
     if requests or prompts:
@@ -48,8 +49,7 @@ def check_parity(
 
     be_quiet()
     torch.set_num_threads(info.threads)
-    limits = options.get("max_pixels", DEFAULT_MAX_PIXELS), options.get("max_prompt_tokens", MAX_PROMPT_TOKENS)
-    reference = ReferenceRunner(checkpoint, recipe, *limits)
+    reference = ReferenceRunner(checkpoint, recipe, settings)
     exact = reference.run(chosen, "float32", "cpu", tell)
     rough = None if info.dtype == "float32" else reference.run(chosen, "bfloat16", info.device, tell)
     return Report(

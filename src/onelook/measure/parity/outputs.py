@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,16 +14,19 @@ import torch
 from onelook.checkpoint import AdapterKey, Checkpoint
 from onelook.engine import tree
 from onelook.engine.engine import Engine
+from onelook.engine.options import LoadOptions
 from onelook.measure.bench import blaming
 from onelook.measure.gate import probabilities_of
 from onelook.measure.parity.cases import Cases
 from onelook.measure.parity.loading import load_processor, load_reference
 from onelook.measure.parity.reference import Continuation, Floats, Inputs, Reference
-from onelook.prompt.images import ImageReader, Picture, decode
-from onelook.prompt.prompts import Prompt, Prompter
+from onelook.prompt.images import ImageReader, Picture
+from onelook.prompt.prompts import Ask, Prompt, Prompter
 from onelook.prompt.recipes import make_recipe
 from onelook.prompt.template import IMAGE, ChatTemplate
+from onelook.protocol.calibration import Calibration
 from onelook.protocol.chat import Chat
+from onelook.protocol.decoding import decode
 from onelook.protocol.request import Attachment, Request
 
 _TURN = re.compile(r"<\|im_start\|>(\w+)\n(.*?)<\|im_end\|>\n", re.DOTALL)
@@ -68,12 +72,13 @@ class ReferenceRunner:
     them, and makes the pixels and positions, and each of these is compared with what the recipe built.
     """
 
-    def __init__(self, checkpoint: Checkpoint, recipe: str | None, max_pixels: int, max_prompt_tokens: int) -> None:
-        config, settings = checkpoint.config, checkpoint.preprocessing
-        prompter = Prompter(checkpoint.tokenizer(), config, max_prompt_tokens)
+    def __init__(self, checkpoint: Checkpoint, recipe: str | None, options: LoadOptions) -> None:
+        config, settings, max_pixels = checkpoint.config, checkpoint.preprocessing, options.max_pixels
+        calibration = None if options.calibration is None else Calibration.read(Path(options.calibration))
+        prompter = Prompter(checkpoint.tokenizer(), config, options.max_prompt_tokens)
         self._checkpoint, self.tokenizer, self._think = checkpoint, prompter.tokenizer, recipe == "cua"
         self._reader = ImageReader(config.vision, settings, max_pixels) if config.vision and settings else None
-        self._recipe = make_recipe(recipe, prompter, checkpoint) if recipe else None
+        self._recipe = make_recipe(recipe, prompter, checkpoint, calibration) if recipe else None
         self._template = ChatTemplate(prompter, checkpoint)
         self._for_chats = self._for_decisions = load_processor(checkpoint, max_pixels, as_cua_does=False)
         if recipe == "cua":
@@ -104,22 +109,22 @@ class ReferenceRunner:
 
     def _decide(self, reference: Reference, name: str, request: Request, outputs: Outputs) -> None:
         assert self._recipe is not None
-        processor, images = self._for_decisions, self._read(request.images)
+        processor, images = self._for_decisions, self._read(request.images, request.max_pixels)
         typed = self._holds_controls([request.state, request.cua, request.questions])
         checks = outputs.inputs["decision", name] = []
 
         def logits(prompt: Prompt) -> Floats:
             shown = [images[picture] for _, picture in prompt.images]
-            inputs = processor.inputs(processor.render(self._turns(prompt), self._think), shown)
+            inputs = processor.inputs(processor.render(self._turns(prompt), self._think), shown, request.max_pixels)
             inputs, match = self._compare(reference, prompt, inputs, typed and self._kept_as_text(prompt))
             checks.append(match)
             return reference.logits(inputs)[list(prompt.labels or ())]
 
         plan = self._recipe.plan(request, list(images))
         try:
-            prompts = next(plan)
-            while not isinstance(prompts, int):
-                prompts = plan.send([logits(prompt) for prompt in prompts])
+            step = next(plan)
+            while isinstance(step, Ask):
+                step = plan.send([logits(prompt) for prompt in step])
         except StopIteration as finished:
             outputs.probabilities[name] = {question: row.tolist() for question, row in finished.value.items()}
         alone = (processor.inputs(IMAGE, [pixels]) for pixels in images.values())
@@ -136,11 +141,12 @@ class ReferenceRunner:
         count, ends = chat.sampling.max_tokens or 1, self._checkpoint.stop_token_ids()
         outputs.continuations[name] = reference.greedy(inputs, count, ends)
 
-    def _read(self, attachments: Sequence[Attachment]) -> dict[Picture, Any]:
+    def _read(self, attachments: Sequence[Attachment], max_pixels: int | None = None) -> dict[Picture, Any]:
         """Our picture of each image, and its pixels before any scaling: upright and over white for both sides."""
-        return {self._reader.read(x.image): decode(x.image) for x in attachments if self._reader}
+        return {self._reader.read(x.image, max_pixels): decode(x.image) for x in attachments if self._reader}
 
     def _turns(self, prompt: Prompt) -> list[dict[str, str]]:
+        """The chat that a recipe's prompt spells out, with one placeholder for each image."""
         pads = [np.arange(start + 1, start + picture.tokens) for start, picture in prompt.images]
         ids = np.delete(prompt.ids, np.concatenate(pads)) if pads else prompt.ids
         text = self.tokenizer.decode(ids.tolist(), skip_special_tokens=False)
@@ -150,6 +156,7 @@ class ReferenceRunner:
         return bool(self._template.controls.search(json.dumps(content, default=dict)))
 
     def _kept_as_text(self, prompt: Prompt) -> bool:
+        """Whether the prompt's ordinary tokens spell a control token."""
         controls = list(self.tokenizer.get_added_tokens_decoder())
         return self._holds_controls(self.tokenizer.decode(prompt.ids[~np.isin(prompt.ids, controls)].tolist()))
 
@@ -175,7 +182,7 @@ def _part(part: str | Attachment) -> Mapping[str, str]:
 
 
 def _same_pixels(pictures: Sequence[Picture], inputs: Inputs) -> bool:
-    """The reference repeats the frame. Normalising may round differently, by far less than one level."""
+    """The reference repeats a still image as two frames. Normalising may round differently, far below one level."""
     if inputs["image_grid_thw"].tolist() != [[1, *picture.grid] for picture in pictures]:
         return False
     ours = torch.cat([picture.patches(torch.device("cpu")) for picture in pictures]).unflatten(1, (3, 1, -1))

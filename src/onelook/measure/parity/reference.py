@@ -43,9 +43,9 @@ class Processor:
         )
         return text
 
-    def inputs(self, text: str, images: Sequence[Pixels]) -> Inputs:
-        """`text` holds one placeholder for each image."""
-        visual, counts = self._patches(images) if images else ({}, [])
+    def inputs(self, text: str, images: Sequence[Pixels], max_pixels: int | None = None) -> Inputs:
+        """`text` holds one placeholder for each image. `max_pixels` is a request's own, lower limit."""
+        visual, counts = self._patches(images, max_pixels) if images else ({}, [])
         *before, last = text.split(_PAD, len(counts))
         text = "".join(piece + _PAD * count for piece, count in zip(before, counts, strict=True)) + last
         return self.with_ids(visual, self.tokenizer(text, add_special_tokens=False)["input_ids"])
@@ -58,10 +58,10 @@ class Processor:
         is_image = row == self.tokenizer.convert_tokens_to_ids(_PAD)
         return inputs | {"input_ids": row, "mm_token_type_ids": is_image.long()}
 
-    def _patches(self, images: Sequence[Pixels]) -> tuple[Inputs, list[int]]:
+    def _patches(self, images: Sequence[Pixels], max_pixels: int | None) -> tuple[Inputs, list[int]]:
         """The default processor needs torchvision, whose resizing is PyTorch's antialiased bicubic on uint8."""
         processor = Qwen2VLImageProcessorPil.from_pretrained(self._image_settings)
-        most = min(filter(None, [processor.size["longest_edge"], self._max_pixels]))
+        most = min(filter(None, [processor.size["longest_edge"], self._max_pixels, max_pixels]))
         limits = processor.patch_size * processor.merge_size, min(processor.size["shortest_edge"], most), most
         resized = [
             torch.nn.functional.interpolate(
