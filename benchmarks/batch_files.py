@@ -1,125 +1,119 @@
-"""Measures `onelook batch`: a kill and a resume, memory against length, and throughput against the server.
+"""Measures `onelook batch`: a kill and a resume, memory against length, and throughput against the server."""
 
-python benchmarks/batch_files.py resume memory throughput -- --model FOLDER [MODEL OPTIONS]
-"""
-
-import argparse
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from http_load import Bodies, Server, answered, started
-
-from onelook.measure.outcomes import distribution
+from benchmarks.arguments import parser_for, positive
+from benchmarks.models import find_model
+from benchmarks.servers import ONELOOK, serve
+from benchmarks.tables import print_table
+from benchmarks.timing import Samples, timed
+from benchmarks.traffic import Bodies, send_all
+from onelook.measure.gate import largest_error, probabilities_of
 from onelook.protocol.answers import Response
 
-BATCH = [sys.executable, "-c", "from onelook.cli.app import main; main()", "batch"]
-SMALL = (96, 64)
+Rows = Iterator[tuple[str, str]]
 CLIENTS = 8
 
 
-def write(path: Path, bodies: list[bytes]) -> Path:
+def write_lines(path: Path, bodies: Sequence[bytes]) -> Path:
     path.write_text("".join(json.dumps({"id": n} | json.loads(body)) + "\n" for n, body in enumerate(bodies)))
     return path
 
 
-def small_lines(count: int) -> list[bytes]:
-    """Every line differs. Three in four have a screenshot."""
+def small_bodies(count: int) -> list[bytes]:
+    """They all differ, and three in four have a screenshot."""
     bodies = Bodies()
-    return [bodies.screenshot(SMALL) if number % 4 else bodies.text() for number in range(count)]
+    return [bodies.screenshot((96, 64)) if number % 4 else bodies.text() for number in range(count)]
 
 
-def start(source: Path, out: Path, options: list[str]) -> subprocess.Popen[bytes]:
-    return subprocess.Popen([*BATCH, source, out, *options], stderr=subprocess.DEVNULL)
+def start(source: Path, out: Path, flags: Sequence[str]) -> subprocess.Popen[bytes]:
+    return subprocess.Popen([*ONELOOK, "batch", source, out, *flags], stderr=subprocess.DEVNULL)
 
 
-def peak_megabytes(process: subprocess.Popen[bytes]) -> float:
-    """Waits for its end. Linux only."""
+def run_to_the_end(source: Path, out: Path, flags: Sequence[str]) -> float:
+    """Returns the process's peak memory in megabytes, as Linux counts it."""
+    process = start(source, out, flags)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"onelook batch ended with status {process.returncode}")
+    stop_if_failed(process)
     return usage.ru_maxrss * 1024 / 1e6
 
 
-def wait_for_lines(process: subprocess.Popen[bytes], out: Path, count: int) -> float:
-    """The time at which the output has this many lines. With 0, that is when the model has loaded."""
+def wait_for_lines(process: subprocess.Popen[bytes], out: Path, count: int) -> None:
+    """With a count of 0, this waits until the model has loaded, which is when the output is created."""
     while not (out.exists() and out.read_bytes().count(b"\n") >= count):
-        if process.poll():
-            sys.exit(f"onelook batch ended with status {process.returncode}")
+        stop_if_failed(process)
         time.sleep(0.02)
-    return time.perf_counter()
 
 
-def read(out: Path) -> tuple[list[int], list[float]]:
-    records = [json.loads(line) for line in out.read_bytes().splitlines()]
-    answers = [answer for record in records for answer in Response.model_validate(record).answers.values()]
-    return [record["id"] for record in records], [p for answer in answers for p in distribution(answer).values()]
+def stop_if_failed(process: subprocess.Popen[bytes]) -> None:
+    if process.poll():
+        sys.exit(f"onelook batch ended with status {process.returncode}")
 
 
-def resume(folder: Path, options: list[str], _: argparse.Namespace) -> None:
-    source, out, whole = write(folder / "in", small_lines(2000)), folder / "out", folder / "whole"
-    with start(source, out, options) as process:
-        wait_for_lines(process, out, 1000)
+def read_answers(out: Path) -> dict[tuple[int, int, str], list[float]]:
+    """The keys hold each line's place and id, so two files have the same keys only if their lines are in one order."""
+    return {
+        (place, record["id"], name): probabilities
+        for place, record in enumerate(map(json.loads, out.read_bytes().splitlines()))
+        for name, probabilities in probabilities_of(Response.model_validate(record)).items()
+    }
+
+
+def resume(folder: Path, flags: Sequence[str], _: Namespace) -> Rows:
+    source, resumed, whole = write_lines(folder / "in", small_bodies(2000)), folder / "resumed", folder / "whole"
+    with start(source, resumed, flags) as process:
+        wait_for_lines(process, resumed, 1000)
         process.kill()
-    kept = out.read_bytes().count(b"\n")
-    for path in (out, whole):
-        peak_megabytes(start(source, path, options))
-    (ids, resumed), (whole_ids, expected) = read(out), read(whole)
-    gap = max(abs(a - b) for a, b in zip(resumed, expected, strict=True))
-    print(f"killed at line {kept} of 2000; ids equal and in order: {ids == whole_ids == list(range(2000))}")
-    print(f"largest difference from an uninterrupted run: {gap:.2g}")
+    for out in (resumed, whole):
+        run_to_the_end(source, out, flags)
+    error = largest_error(read_answers(resumed), read_answers(whole))
+    yield "Killed halfway through 2,000 lines and resumed", f"The lines of an uninterrupted run, within {error:.1g}"
 
 
-def memory(folder: Path, options: list[str], _: argparse.Namespace) -> None:
-    for count in (2_000, 20_000):
-        process = start(write(folder / "in", small_lines(count)), folder / f"out{count}", options)
-        print(f"{count:,} lines: {peak_megabytes(process):.0f} MB at the peak", flush=True)
+def memory(folder: Path, flags: Sequence[str], _: Namespace) -> Rows:
+    sources = {count: write_lines(folder / f"in{count}", small_bodies(count)) for count in (2_000, 20_000)}
+    peaks = {count: run_to_the_end(source, folder / f"out{count}", flags) for count, source in sources.items()}
+    yield "Peak memory", "; ".join(f"{peak:.0f} MB for {count:,} lines" for count, peak in peaks.items())
 
 
-def serve_all(server: Server, bodies: list[bytes]) -> float:
-    """Requests a second. Each client takes the next body when it has its answer."""
-    queue, began = iter(bodies), time.perf_counter()
-
-    def client(_: int) -> None:
-        with server.connect() as connection:
-            for body in queue:
-                answered(connection, body)
-
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        list(pool.map(client, range(CLIENTS)))
-    return len(bodies) / (time.perf_counter() - began)
-
-
-def throughput(folder: Path, options: list[str], arguments: argparse.Namespace) -> None:
-    """The same 640x384 screenshots, in turn through each. Neither is charged for loading the model."""
-    maker = Bodies()
-    with started(options) as server:
-        for run in range(arguments.runs):
-            bodies, out = [maker.screenshot() for _ in range(arguments.lines)], folder / f"out{run}"
-            with start(write(folder / "in", bodies), out, options) as process:
-                began = wait_for_lines(process, out, 0)
-                in_batch = len(bodies) / (wait_for_lines(process, out, len(bodies)) - began)
-            served = serve_all(server, bodies)
-            print(f"lines a second: batch {in_batch:.1f}, server with {CLIENTS} clients {served:.1f}", flush=True)
+def throughput(folder: Path, flags: Sequence[str], args: Namespace) -> Rows:
+    """The same 640×384 screenshots go through each in turn. Neither is charged for loading the model."""
+    maker, in_batch, served = Bodies(), Samples(), Samples()
+    with serve(*flags) as server:
+        for run in range(args.runs):
+            bodies, out = [maker.screenshot() for _ in range(args.lines)], folder / f"out{run}"
+            with start(write_lines(folder / "in", bodies), out, flags) as process:
+                wait_for_lines(process, out, 0)
+                seconds, _ = timed(wait_for_lines, process, out, len(bodies))
+            in_batch.append(len(bodies) / seconds)
+            served.append(send_all(server, bodies, CLIENTS)[0])
+    yield "Lines a second", f"{in_batch}, against {served} for the server with {CLIENTS} clients"
 
 
 def main() -> None:
     parts = {part.__name__: part for part in (resume, memory, throughput)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--lines", type=int, default=150, help="in each run of throughput")
-    parser.add_argument("--runs", type=int, default=3)
-    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-    arguments = parser.parse_args(sys.argv[1:split])
-    for name in arguments.parts:
-        with tempfile.TemporaryDirectory() as folder:
-            parts[name](Path(folder), sys.argv[split + 1 :], arguments)
+    parser = parser_for(__doc__, model="demo")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--lines", type=positive, default=600, help="in each run of the throughput")
+    parser.add_argument("--runs", type=positive, default=3)
+    args = parser.parse_args()
+    model = find_model(args.model)
+
+    def rows() -> Rows:
+        for name in args.parts:
+            with tempfile.TemporaryDirectory() as folder:
+                yield from parts[name](Path(folder), [*model.flags, "--dtype", args.dtype], args)
+
+    print_table([f"`onelook batch`, {model.name}", "Result"], rows())
 
 
 if __name__ == "__main__":

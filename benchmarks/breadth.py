@@ -1,130 +1,80 @@
-"""Times small and large requests through Python, HTTP and the CLI, beside the floor of their matrix products.
+"""Times small and large requests through Python, HTTP and the CLI, beside the floor that their matmuls set.
 
-    python benchmarks/breadth.py --model MODEL [--adapter ADAPTER] [--dtype auto] [--runs N]
-
-No run finds its state in a cache. The CLI's figure is a whole process, with loading.
+The floor is the arithmetic of the projections and of attention, at the rate of one large projection in the same run.
+No run finds its state in a cache. The CLI's figure is one whole process, with its imports and loading.
 """
 
-import argparse
-import base64
-import io
-import json
-import re
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
-from urllib.request import ProxyHandler, Request, build_opener
 
-import breakdown
+from benchmarks.arguments import parser_for, positive
+from benchmarks.models import Model, find_model
+from benchmarks.profiler import Profiler, matmul_rate
+from benchmarks.servers import serve
+from benchmarks.startup import command_seconds
+from benchmarks.tables import print_table
+from benchmarks.timing import Samples, figure, in_own_process
+from benchmarks.workloads import answer, text_state
+from onelook.measure.bench import warm_up
+from onelook.measure.workloads import Workload, make_workload, screenshot, warm_up_workload
 
-import onelook
-from onelook.checkpoint import open_checkpoint
-from onelook.demo.screens import Screen
-from onelook.measure.workloads import smallest
-from onelook.protocol.wire import parse_request
-
-COMMAND = Path(sys.executable).with_name("onelook")
+Columns = dict[str, list[float]]
+INTERFACES = ("python", "http", "cli")
 
 
-def cases(model: str) -> dict[str, bytes]:
-    def screen(width: int, height: int) -> dict[str, str]:
-        file = io.BytesIO()
-        Screen.random(width).draw().resize((width, height)).save(file, "PNG")
-        return {"image": base64.b64encode(file.getvalue()).decode()}
+def make_workloads(model: Model) -> list[Workload]:
+    def workload(name: str, state: object, questions: int = 1, options: int = 2) -> Workload:
+        labels = [f"Row {number}" for number in range(options)]
+        return make_workload(name, state, {f"Open item {number}": labels for number in range(questions)})
 
-    def body(state: object, questions: int = 1, options: int = 2) -> bytes:
-        question = {"type": "choice", "criteria": [f"Row {n}" for n in range(options)]}
-        asked = {f"q{n}": question | {"instructions": f"Open item {n}"} for n in range(questions)}
-        return json.dumps({"state": state, "questions": asked}).encode()
+    return [
+        *(workload(f"{w}×{h}", screenshot(w, h)) for w, h in [(320, 240), (1280, 800), (3840, 2160)]),
+        *(workload(f"640×480, {count} questions", screenshot(640, 480), questions=count) for count in (8, 80)),
+        workload("640×480, 255 options", screenshot(640, 480), options=255),
+        *(workload(f"Text, {tokens:,} tokens", text_state(model, tokens)) for tokens in (200, 1500, 15000)),
+    ]
 
-    def text(tokens: int) -> str:
-        return tokenizer.decode(table[:tokens])
 
-    tokenizer = open_checkpoint(model).tokenizer()
-    table = tokenizer.encode("\n".join(f"row {n}: cell 'Order {n * 37}' | button 'Open'" for n in range(2000))).ids
+def through_python(model: Model, dtype: str, workloads: Sequence[Workload], runs: int) -> Columns:
+    profiler = Profiler(dtype)
+    with model.load(device="cpu", dtype=dtype, cache_size=0) as engine:
+        for with_image in (False, True):
+            warm_up(engine, with_image)
+        profiles = [[profiler.profile(partial(answer, engine, x)) for _ in range(runs)] for x in workloads]
+    rate = matmul_rate(dtype)
     return {
-        "320×240": body(screen(320, 240)),
-        "1280×800": body(screen(1280, 800)),
-        "3840×2160": body(screen(3840, 2160)),
-        "640×480, 8 questions": body(screen(640, 480), questions=8),
-        "640×480, 80 questions": body(screen(640, 480), questions=80),
-        "640×480, 255 options": body(screen(640, 480), options=255),
-        "Text, 200 tokens": body(text(200)),
-        "Text, 1,500 tokens": body(text(1500)),
-        "Text, 15,000 tokens": body(text(15000)),
+        "Floor": [own[0].total_flops / rate for own in profiles],
+        "Python": [Samples(profile.total_seconds for profile in own).median for own in profiles],
     }
 
 
-def timed(action: Callable[[], object], runs: int) -> float:
-    seconds = []
-    for _ in range(runs):
-        start = time.perf_counter()
-        action()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
+def through_http(flags: Sequence[str], workloads: Sequence[Workload], runs: int) -> Columns:
+    with serve(*flags, "--cache-size", 0) as server:
+        for with_image in (False, True):
+            server.ask(warm_up_workload(with_image).body)
+        return {"HTTP": [Samples(server.ask(x.body).seconds for _ in range(runs)).median for x in workloads]}
 
 
-def through_python(args: argparse.Namespace, bodies: dict[str, bytes]) -> tuple[list[float], list[float]]:
-    def decide(body: bytes) -> None:
-        engine.submit(parse_request(body)).result()
-
-    breakdown.watch_all()
-    seconds, flops = [], []
-    with onelook.load(args.model, adapter=args.adapter, dtype=args.dtype, cache_size=0) as engine:
-        decide(smallest(True).body)
-        decide(smallest(False).body)
-        for body in bodies.values():
-            breakdown.flops.clear()
-            seconds.append(timed(partial(decide, body), args.runs))
-            flops.append(breakdown.flops.total() / args.runs)
-    rate = breakdown.best_rate(engine.info.dtype)
-    return seconds, [work / rate for work in flops]
-
-
-def through_http(flags: list[str], bodies: dict[str, bytes], runs: int) -> list[float]:
-    def post(body: bytes) -> None:
-        request = Request(f"{url}/v1/systemone", body, {"Content-Type": "application/json"})
-        with build_opener(ProxyHandler({})).open(request) as response:
-            response.read()
-
-    command = [COMMAND, "serve", *flags, "--port", "0", "--cache-size", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            url = next(found[1] for line in server.stderr if (found := re.match(r"Ready on (\S+): ", line)))
-            post(smallest(True).body)
-            post(smallest(False).body)
-            return [timed(partial(post, body), runs) for body in bodies.values()]
-        finally:
-            server.terminate()
-
-
-def through_cli(flags: list[str], bodies: dict[str, bytes]) -> list[float]:
-    with tempfile.TemporaryFile() as output:
-        run = partial(
-            subprocess.run, [COMMAND, "decide", "-", "--json", *flags], stdout=output, stderr=output, check=True
-        )
-        return [timed(partial(run, input=body), 1) for body in bodies.values()]
+def through_cli(flags: Sequence[str], workloads: Sequence[Workload]) -> Columns:
+    return {"CLI": [command_seconds("decide", "-", "--json", *flags, given=x.body) for x in workloads]}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", required=True)
-    parser.add_argument("--adapter")
-    parser.add_argument("--dtype", default="auto")
-    parser.add_argument("--runs", type=int, default=1, choices=range(1, 21), metavar="N")
+    parser = parser_for(__doc__, model="0.8b")
+    parser.add_argument("--interfaces", nargs="+", choices=INTERFACES, default=INTERFACES)
+    parser.add_argument("--runs", type=positive, default=1, help="for Python and HTTP, which show the median")
     args = parser.parse_args()
-    flags = ["--model", args.model, "--dtype", args.dtype, *(["--adapter", args.adapter] if args.adapter else [])]
-    bodies = cases(args.model)
-    python, floor = through_python(args, bodies)
-    columns = floor, python, through_http(flags, bodies, args.runs), through_cli(flags, bodies)
-    print("| Request | Floor | Python | HTTP | CLI |\n|---|---|---|---|---|")
-    for name, *seconds in zip(bodies, *columns, strict=True):
-        print(f"| {name} | {' | '.join(f'{x:.3g}' for x in seconds)} |")
+    model = find_model(args.model)
+    flags, workloads = [*model.flags, "--device", "cpu", "--dtype", args.dtype], make_workloads(model)
+    columns: Columns = {}
+    if "python" in args.interfaces:
+        columns |= in_own_process(through_python, model, args.dtype, workloads, args.runs)
+    if "http" in args.interfaces:
+        columns |= through_http(flags, workloads, args.runs)
+    if "cli" in args.interfaces:
+        columns |= through_cli(flags, workloads)
+    rows = ([x.name, *map(figure, seconds)] for x, *seconds in zip(workloads, *columns.values(), strict=True))
+    print_table([f"Seconds, {model.name}" + f" in {args.dtype}" * (args.dtype != "auto"), *columns], rows)
 
 
 if __name__ == "__main__":

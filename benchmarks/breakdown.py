@@ -1,109 +1,82 @@
-"""Where a request's time goes, op by op, and how far it is from the floor of its matrix products.
+"""Where a request's time goes on the CPU, op by op, and how much of it one thread does alone.
 
-    python benchmarks/breakdown.py TWIN REQUEST.json... [--dtype auto]
-
-The floor is the products' arithmetic, attention's included, at the best rate that oneDNN reaches in this run.
+The serial share comes from Amdahl's law. With T1 on one thread and T2 on two, the serial time is 2 × T2 − T1, and the
+share is that part of T1. It is an upper bound, since whatever the two cores compete for counts as serial too.
 """
 
-import argparse
-import time
-from collections import Counter
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import partial
 
-import torch
+from benchmarks.arguments import parser_for, positive
+from benchmarks.models import Model, find_model
+from benchmarks.profiler import Profile, Profiler
+from benchmarks.tables import print_table
+from benchmarks.timing import figure, in_own_process
+from benchmarks.workloads import answer, find_workloads
+from onelook.measure.bench import warm_up
+from onelook.measure.workloads import Workload
 
-import onelook
-from onelook.measure import bench, machine
-from onelook.model.weights import Linear
-from onelook.ops.cpu import backend, int8_avx2, int8_vnni, int16, products
-from onelook.protocol.wire import parse_request
-
-seconds: Counter[str] = Counter()
-flops: Counter[str] = Counter()
-nested = [0.0]
+Profiles = dict[str, Profile]
 
 
-def watch(owner: Any, method: str, name: str, work: Callable[..., float] | None = None) -> None:
-    """Count the method's own time, less that of watched calls inside it."""
-    real = getattr(owner, method)
-
-    def timed(*arguments: Any, **options: Any) -> Any:
-        nested.append(0.0)
-        start = time.perf_counter()
-        result = real(*arguments, **options)
-        elapsed = time.perf_counter() - start
-        seconds[name] += elapsed - nested.pop()
-        nested[-1] += elapsed
-        flops[name] += work(result, *arguments) if work else 0
-        return result
-
-    setattr(owner, method, timed)
+def profile_all(model: Model, dtype: str, threads: int | None, workloads: Sequence[Workload], runs: int) -> Profiles:
+    """The fastest run of each workload, which is the one that the machine disturbed least."""
+    profiler, profiles = Profiler(dtype), {}
+    with model.load(device="cpu", dtype=dtype, threads=threads, cache_size=0) as engine:
+        print(f"{engine.info}\n", flush=True)
+        for workload in workloads:
+            warm_up(engine, with_image=bool(workload.request().images))
+            candidates = [profiler.profile(partial(answer, engine, workload)) for _ in range(runs)]
+            profiles[workload.name] = min(candidates, key=lambda profile: profile.total_seconds)
+    return profiles
 
 
-def watch_all() -> None:
-    def product(out: Any, _matrix: Any, x: Any, *_: Any) -> float:
-        return 2 * out.numel() * x.shape[1]
-
-    def causal(out: Any, _ops: Any, _queries: Any, _cache: Any, batch: Any) -> float:
-        return 4 * out.shape[1:].numel() * sum(run.length * (len(run.context) - run.length / 2) for run in batch.runs)
-
-    watch(products.PackedMatrix, "__call__", "products", product)
-    watch(products.MappedMatrix, "__call__", "products", product)
-    watch(int16, "_round_tokens", "quantizing")
-    watch(int8_vnni.VnniMatrix, "__call__", "int8 products", product)
-    watch(int8_vnni, "_quantize", "quantizing")
-    watch(int8_vnni, "_scale_rows", "quantizing")
-    watch(int8_avx2.Avx2Matrix, "__call__", "int8 products", product)
-    watch(int8_avx2, "_round_tokens", "quantizing")
-    watch(Linear, "__call__", "adapter")
-    watch(backend.CpuOps, "attend", "attention", causal)
-    watch(backend.CpuOps, "attend_all", "attention", lambda out, *_: 4 * out.numel() * len(out))
-    watch(backend.CpuOps, "delta_net", "delta rule and convolution")
-    for method in ("add_norm", "swiglu", "gelu", "gate", "rotate", "write_kv_cache"):
-        watch(backend.CpuOps, method, "norms, gates and rotary")
+def groups(profiles: Sequence[Profile]) -> list[str]:
+    """The groups of ops, the slowest first."""
+    names = {name for profile in profiles for name in profile.seconds}
+    return sorted(names, key=lambda name: -sum(profile.seconds.get(name, 0) for profile in profiles))
 
 
-def best_rate(precision: str) -> float:
-    """oneDNN's, with packed weights. It has no int16, for which float32 is the yardstick."""
-    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
-    x, matrix = torch.randn(1024, 2560, dtype=dtype), products.PackedMatrix([torch.randn(2560, 2560)], None, dtype)
-    matrix.pack()
-    times = []
-    for _ in range(10):
-        start = time.perf_counter()
-        matrix(x)
-        times.append(time.perf_counter() - start)
-    return 2 * x.numel() * 2560 / min(times)
+def time_rows(profiles: Sequence[Profile]) -> Iterator[list[str]]:
+    def cell(profile: Profile, group: str) -> str:
+        if group not in profile.seconds:
+            return ""
+        rate = f" at {profile.flops[group] / profile.seconds[group] / 1e9:,.0f}" if profile.flops[group] else ""
+        return f"{profile.seconds[group] / profile.total_seconds:.1%}{rate}"
+
+    yield ["Seconds", *(figure(profile.total_seconds) for profile in profiles)]
+    yield ["TFLOP", *(figure(profile.total_flops / 1e12) for profile in profiles)]
+    for group in groups(profiles):
+        yield [group, *(cell(profile, group) for profile in profiles)]
+
+
+def serial_rows(one: Profile, two: Profile) -> Iterator[list[str]]:
+    pairs = {group: (one.seconds[group], two.seconds[group]) for group in groups([two])}
+    for group, (alone, together) in (pairs | {"All": (one.total_seconds, two.total_seconds)}).items():
+        share = (2 * together - alone) / one.total_seconds
+        yield [group, figure(alone), figure(together), f"{alone / together:.2f}×", f"{share:.1%}"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("twin", type=Path)
-    parser.add_argument("requests", type=Path, nargs="+")
-    parser.add_argument("--dtype", default="auto")
+    parser = parser_for(__doc__, model="4b")
+    parser.add_argument("requests", nargs="*", help="names of headline workloads, or files (default: all four)")
+    parser.add_argument("--runs", type=positive, default=1)
+    threads = parser.add_mutually_exclusive_group()
+    threads.add_argument("--threads", type=positive)
+    threads.add_argument("--serial", metavar="NAME", help="run on two threads, and this request on one as well")
     args = parser.parse_args()
-    watch_all()
-    with onelook.load(args.twin / "base", adapter=args.twin / "adapter", dtype=args.dtype, cache_size=0) as engine:
-        print(engine.info)
-        for path in args.requests:
-            bench.warm_up(engine, with_image=bool(parse_request(path.read_bytes()).images))
-            seconds.clear()
-            flops.clear()
-            start = time.perf_counter()
-            engine.submit(parse_request(path.read_bytes())).result()
-            total = time.perf_counter() - start
-            seconds["everything else"] = total - seconds.total()
-            outside = sum(spent for name, spent in seconds.items() if not flops[name])
-            work = f"{flops.total() / 1e12:.2f} TFLOP"
-            print(f"\n{path.stem}: {total:.2f} s, {outside / total:.1%} outside products, {work}")
-            for name, spent in seconds.most_common():
-                rate = f"{flops[name] / spent / 1e9:5.0f} GFLOP/s" if flops[name] else ""
-                print(f"  {name:28}{spent:7.3f} s {spent / total:6.1%} {rate}")
-        print(f"\nPeak memory: {machine.peak_memory('cpu')}")
-    if engine.info.dtype != "int8":
-        print(f"Best product rate: {best_rate(engine.info.dtype) / 1e9:.0f} GFLOP/s")
+    workloads = find_workloads(args.requests)
+    if args.serial and args.serial not in [workload.name for workload in workloads]:
+        parser.error("--serial must name one of the requests")
+    model = find_model(args.model)
+    measure = partial(in_own_process, profile_all, model, args.dtype)
+    profiles = measure(2 if args.serial else args.threads, workloads, args.runs)
+    columns = [f"`{name}`" for name in profiles]
+    print_table([f"{model.name}: share of the time, at GFLOP/s", *columns], time_rows(list(profiles.values())))
+    if args.serial:
+        one = measure(1, [x for x in workloads if x.name == args.serial], args.runs)[args.serial]
+        head = f"{model.name}, `{args.serial}`", "Seconds on 1 thread", "On 2", "Speed-up", "Serial share"
+        print_table(head, serial_rows(one, profiles[args.serial]))
 
 
 if __name__ == "__main__":

@@ -1,52 +1,66 @@
 """Throughput and memory of one-thread replicas on Ray Serve, in a network namespace that has loopback alone.
 
-python benchmarks/replicas.py [--counts 1 2] [--requests 24] -- --model FOLDER [MODEL OPTIONS]
-
-Eight clients send new 1280x800 screenshots with two questions each. Give folders as absolute paths.
+Eight clients send new 1280×800 screenshots with two questions each. Arguments after `--` go to `onelook serve`.
 """
 
 import argparse
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
-from batch_files import serve_all
-from http_load import Bodies, Server, started
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from support.isolation import require_isolation, run_isolated
+# The isolated run starts this file as a script, from another folder.
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 
-SIZE = (1280, 800)
+from benchmarks.arguments import parser_for, positive  # noqa: E402
+from benchmarks.models import find_model  # noqa: E402
+from benchmarks.servers import Server, serve  # noqa: E402
+from benchmarks.tables import print_table  # noqa: E402
+from benchmarks.timing import figure  # noqa: E402
+from benchmarks.traffic import Bodies, send_all  # noqa: E402
+from support.isolation import require_isolation, run_isolated  # noqa: E402
+
+CLIENTS = 8
 
 
-def memory(server: Server) -> str:
-    """Proportional set sizes, in which a page that several processes share counts once."""
-    own, rays = 0, 0
+def memory(server: Server) -> list[str]:
+    """In the replicas, and in Ray's other processes. A page that several processes share counts once."""
+    sizes = {True: 0, False: 0}
     for process in [server.process, *server.process.children(recursive=True)]:
         if process.status() != psutil.STATUS_ZOMBIE:
-            is_replica, size = "ServeReplica" in " ".join(process.cmdline()), process.memory_full_info().pss
-            own, rays = own + size * is_replica, rays + size * (not is_replica)
-    return f"{own / 1e9:.2f} GB in the replicas and {rays / 1e9:.2f} GB in Ray's other processes"
+            sizes["ServeReplica" in " ".join(process.cmdline())] += process.memory_full_info().pss
+    return [f"{size / 1e9:.1f} GB" for size in sizes.values()]
+
+
+def rows(args: argparse.Namespace) -> Iterator[Sequence[object]]:
+    bodies = Bodies()
+    for count in args.counts:
+        with serve(*args.flags, "--replicas", count, "--threads", 1) as server:
+            send_all(server, [bodies.screenshot((64, 64)) for _ in range(2 * CLIENTS)], CLIENTS)
+            rate, _ = send_all(server, [bodies.screenshot((1280, 800)) for _ in range(count * args.requests)], CLIENTS)
+            yield count, figure(rate), *memory(server)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--counts", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--requests", type=int, default=24, help="for each replica")
+    parser = parser_for(__doc__, model="0.8b")
+    parser.add_argument("flags", nargs="*", help="for `onelook serve`")
+    parser.add_argument("--counts", type=positive, nargs="+", default=[1, 2])
+    parser.add_argument("--requests", type=positive, default=24, help="for each replica")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
-    parser.add_argument("options", nargs="*")
-    arguments = parser.parse_args()
-    if not arguments.isolated:
-        with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder:
-            sys.exit(run_isolated(Path(__file__).resolve(), "--isolated", *sys.argv[1:], folder=folder).returncode)
-    require_isolation()
-    maker = Bodies()
-    for count in arguments.counts:
-        with started([*arguments.options, "--replicas", str(count), "--threads", "1"]) as server:
-            serve_all(server, [maker.screenshot((64, 64)) for _ in range(16)])
-            rate = serve_all(server, [maker.screenshot(SIZE) for _ in range(count * arguments.requests)])
-            print(f"{count} × 1 thread: {rate:.3f} requests a second; {memory(server)}", flush=True)
+    args = parser.parse_args()
+    if args.isolated:
+        require_isolation()
+        head = "One-thread replicas", "Requests a second", "Memory in replicas", "Memory in Ray's own processes"
+        print_table(head, rows(args))
+        return
+    # The model is found out here, because the isolated run has another home folder and so another cache.
+    flags = *find_model(args.model).flags, "--dtype", args.dtype, *args.flags
+    arguments = "--counts", *args.counts, "--requests", args.requests, "--isolated", "--", *flags
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder:
+        sys.exit(run_isolated(Path(__file__).resolve(), *arguments, folder=folder).returncode)
 
 
 if __name__ == "__main__":

@@ -1,40 +1,44 @@
-"""What each saving is worth: one request's stages on the plain path, then with the tree, the kernels and int8.
+"""What each saving is worth: one request's stages on the plain path, then with the tree, the kernels and int8."""
 
-python benchmarks/savings.py TWIN REQUEST.json
-"""
-
-import sys
+from collections.abc import Mapping
 from contextlib import nullcontext
-from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
-import torch
-
-import onelook
+from benchmarks.arguments import parser_for
+from benchmarks.models import Model, find_model
+from benchmarks.tables import print_table
+from benchmarks.timing import figure, in_own_process
+from benchmarks.workloads import answer, find_workloads
 from onelook.measure.bench import warm_up
-from onelook.ops.cpu.int8 import fastest_int8
-from onelook.ops.reference import ReferenceOps
-from onelook.protocol.wire import parse_request
+from onelook.measure.workloads import Workload
+from onelook.ops import selection
 
-PLAIN_OPS = patch("onelook.ops.selection.CpuOps", lambda dtype, **_: ReferenceOps(torch.device("cpu"), dtype))
-STEPS = {
-    "Plain path": ({"reference": True}, nullcontext()),
-    "Image reuse, label rows and the prefix tree": ({}, PLAIN_OPS),
-    "And the kernels": ({}, nullcontext()),
-} | ({"And int8": ({"dtype": "int8"}, nullcontext())} if fastest_int8() else {})
+STEPS: dict[str, tuple[dict[str, Any], bool]] = {
+    "The plain path": ({"reference": True}, False),
+    "With image reuse, the prefix tree and only the letters' logits": ({}, True),
+    "And with the kernels": ({}, False),
+    "And with int8": ({"dtype": "int8"}, False),
+}
+"""The load options of each step, and whether it replaces the kernels with the plain ops."""
 
 
-def main(twin: Path, request: Path) -> None:
-    print("| | Vision | Decoder | Projection | All |\n|---|---|---|---|---|")
-    for name, (options, ops) in STEPS.items():
-        with ops, onelook.load(twin / "base", adapter=twin / "adapter", device="cpu", **options) as engine:
-            warm_up(engine, with_image=True)
-            stages = engine.submit(parse_request(request.read_bytes())).result().x_seconds
-        figures = stages["vision"], stages["decoder"], stages["logits"], sum(stages.values())
-        print(f"| {name} | {' | '.join(f'{seconds:.3g}' for seconds in figures)} |", flush=True)
+def stage_seconds(model: Model, workload: Workload, options: Mapping[str, Any], plain_ops: bool) -> list[float]:
+    without_kernels = patch.object(selection, "cpu_ops", return_value=selection.cpu_ops("auto", reference=True))
+    with without_kernels if plain_ops else nullcontext(), model.load(device="cpu", **options) as engine:
+        warm_up(engine, with_image=bool(workload.request().images))
+        stages = answer(engine, workload).x_seconds
+    return [*(stages.get(stage, 0) for stage in ("vision", "decoder", "logits")), sum(stages.values())]
+
+
+def main() -> None:
+    parser = parser_for(__doc__, model="0.8b", dtype=False)
+    parser.add_argument("request", nargs="?", default="eight-questions", help="a headline workload's name, or a file")
+    args = parser.parse_args()
+    model, (workload,) = find_model(args.model), find_workloads([args.request])
+    rows = ([name, *map(figure, in_own_process(stage_seconds, model, workload, *x))] for name, x in STEPS.items())
+    print_table([f"Seconds for `{workload.name}`, {model.name}", "Vision", "Decoder", "Logits", "All"], rows)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
-        sys.exit(__doc__)
-    main(*map(Path, sys.argv[1:]))
+    main()

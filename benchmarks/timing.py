@@ -37,8 +37,11 @@ class Samples(list[float]):
         return statistics.median(self)
 
     def __str__(self) -> str:
+        return self.shown_as("{}")
+
+    def shown_as(self, median_format: str) -> str:
         spread = f" ({figure(min(self))}–{figure(max(self))})" if len(self) > 1 else ""
-        return figure(self.median) + spread
+        return median_format.format(figure(self.median)) + spread
 
 
 def figure(value: float) -> str:
