@@ -125,11 +125,12 @@ def test_equal_labels_are_told_apart_and_lead_to_their_own_element(page):
 
 def test_a_section_or_a_number_tells_apart_what_a_row_does_not(page):
     rows = "<ul><li>Ann <button>Edit</button><li>Bob <button>Edit</button></ul>"
-    html = f"""<h4>Active</h4>{rows}<h4>Archived</h4>{rows}
+    html = f"""<style>* {{ margin: 0 }}</style><h4>Active</h4>{rows}<h4>Archived</h4>{rows}
+        <h4>Help <button>Fold</button></h4><h4>News <button>Fold</button></h4>
         <nav aria-label=Top><button>Go</button><button>Go</button></nav><p>Code <input value=1></p>"""
     assert labels(page, html) == [
         *("Edit (Ann, Active)", "Edit (Bob, Active)", "Edit (Ann, Archived)", "Edit (Bob, Archived)"),
-        *("Go #1", "Go #2", "Code"),
+        *("Fold (Help)", "Fold (News)", "Go #1", "Go #2", "Code"),
     ]
 
 
@@ -154,7 +155,9 @@ def test_page_text_cannot_forge_an_option(page, demo_engine):
 
 
 def test_passwords_never_reach_the_model(page):
-    html = """<p><input type=password value=secret1><button>Edit</button><p>Row <button>Edit</button>
+    page = page.context.browser.new_page()  # of its own, since the policy would outlive the test
+    html = """<head><meta http-equiv=content-security-policy content="style-src 'none'"></head>
+        <p><input type=password value=secret1><button>Edit</button><p>Row <button>Edit</button>
         <label id=pin>Pin <input type=password value=secret2></label><button aria-labelledby=pin>.</button>
         <div role=button>Go <input type=password value=e></div> <input autocomplete=current-password value={}>
         <iframe srcdoc="<i id=a><input type=password value=secret4></i><button aria-labelledby=a>"></iframe>"""
@@ -166,6 +169,18 @@ def test_passwords_never_reach_the_model(page):
     assert "secret" not in repr(requests).lower()
     assert {"Go #1", "Edit (Row)"} < set(requests[0].questions["next"].criteria)
     assert requests[0].images[0].image.source == requests[1].images[0].image.source
+
+
+def test_a_frame_that_never_loads_is_not_waited_for(page, monkeypatch):
+    within, timeouts = page.locator(":root"), []
+    snapshot = within.aria_snapshot_json
+    monkeypatch.setattr(within, "aria_snapshot_json", lambda **k: timeouts.append(k.get("timeout")) or snapshot(**k))
+    page.route("http://127.0.0.1/never", lambda _: None)
+    frames = "<iframe src=http://127.0.0.1/never></iframe><iframe loading=lazy src=http://127.0.0.1/never hidden>"
+    page.set_content(f"<button>Go</button>{frames}", wait_until="domcontentloaded")
+    assert Look(Picking(), page).choose("Go", within=within).label == "Go"
+    assert timeouts[0] == 500
+    page.unroute_all(behavior="ignoreErrors")
 
 
 def test_others_and_within_shape_the_options(page):

@@ -2,9 +2,12 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
+
+from playwright.sync_api import TimeoutError as PlaywrightTimeoutError
 
 from onelook.browser.labels import label_controls
 from onelook.browser.tree import CUA_ROLES, Node, add_children, remove_passwords
@@ -28,7 +31,7 @@ async def result_of(call: Any) -> Any:
 async def find_elements(page: Any, within: Any, taken: Sequence[str]) -> list[Element]:
     """The controls under the locator `within`, in reading order. None gets a label that is `taken`."""
     root = Node("root", "", None)
-    add_children(root, await result_of(within.aria_snapshot_json(mode="ai", boxes=True)))
+    add_children(root, await _snapshot(page, within))
     reached = await _reachable(page, root, within)
     controls = [node for node in root.walk() if node in reached]
     return [
@@ -40,6 +43,17 @@ async def find_elements(page: Any, within: Any, taken: Sequence[str]) -> list[El
         )
         for control, label in zip(controls, label_controls(root, controls, taken), strict=True)
     ]
+
+
+async def _snapshot(page: Any, within: Any) -> Any:
+    """Playwright waits out its whole timeout for a frame that has not loaded, such as a lazy one, and then omits it.
+
+    With such a frame the timeout starts short, and grows only if the page itself needs longer.
+    """
+    for milliseconds in () if all(frame.url for frame in page.frames) else (500, 3000):
+        with suppress(PlaywrightTimeoutError):
+            return await result_of(within.aria_snapshot_json(mode="ai", boxes=True, timeout=milliseconds))
+    return await result_of(within.aria_snapshot_json(mode="ai", boxes=True))
 
 
 async def _reachable(page: Any, frame: Node, anchor: Any) -> dict[Node, dict[str, Any]]:

@@ -20,8 +20,12 @@ def label_controls(root: Node, controls: Sequence[Node], taken: Sequence[str] = 
     for name, group in groups.items():
         if len(group) == 1 and name:
             continue
-        # Every row repeats "Edit" and "Delete", so these words say nothing about a row.
-        repeated = {other for other, members in groups.items() if len(members) >= max(2, len(group))}
+        # Buttons that rows repeat, such as "Delete", say nothing about a row. A link with a person's name does.
+        repeated = {
+            other
+            for other, members in groups.items()
+            if len(members) > 1 and (members[0].role == "button" or len(members) >= len(group))
+        }
         members_under = Counter(ancestor for control in group for ancestor in control.ancestors())
         candidates = {
             control: (_row(control, members_under, repeated), _section(control), headings[control]) for control in group
@@ -101,7 +105,8 @@ def _clean(text: str, longest: int) -> str:
 
 
 def _join(name: str, contexts: list[str]) -> str:
-    context = ", ".join(dict.fromkeys(contexts))
+    """A heading's or a cell's accessible name ends with those of the controls in it, which need not be said twice."""
+    context = ", ".join(dict.fromkeys(each.removesuffix(f" {name}") for each in contexts))
     return f"{name} ({context})" if name and context else name or context or "unlabelled"
 
 

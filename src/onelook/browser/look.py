@@ -20,7 +20,7 @@ LocatorT = TypeVar("LocatorT", sync_api.Locator, async_api.Locator)
 
 _POLL_SECONDS = 0.2
 # A "show password" button turns the field into plain text, which the screenshot would then carry.
-_MASK_PASSWORDS = "input[autocomplete*=password] { -webkit-text-security: disc !important }"
+_REVEALED_PASSWORDS = "input[autocomplete*=password]:not([type=password])"
 
 
 @dataclass(frozen=True)
@@ -195,5 +195,6 @@ class _Page:
 
     async def _screenshot(self) -> bytes:
         """In CSS pixels, since a high-density screen would cost four times the tokens for the same page."""
-        frame: bytes = await result_of(self.page.screenshot(scale="css", style=_MASK_PASSWORDS))
-        return frame
+        mask = [frame.locator(_REVEALED_PASSWORDS) for frame in self.page.frames if frame.url]
+        picture: bytes = await result_of(self.page.screenshot(scale="css", mask=mask, mask_color="grey"))
+        return picture
