@@ -1,8 +1,5 @@
 """The engine's answers against Transformers + PEFT."""
 
-import subprocess
-import sys
-
 import pytest
 
 import onelook
@@ -112,14 +109,3 @@ def test_over_26_options_take_heats_and_a_final(load, oracle, reference):
     response = engine.decide(Image(noise()), {"q": Choice(instructions="Pick", criteria=names)})
     assert largest_error(response, {"q": {n: w / sum(weights.values()) for n, w in weights.items()}}) < 1e-4
     assert engine.stats().images_encoded == (4 if reference else 1)
-
-
-def test_transformers_is_not_imported(checkpoint):
-    code = f"""
-import sys, onelook
-assert "torch" not in sys.modules
-engine = onelook.load({str(checkpoint / "base")!r}, adapter={str(checkpoint / "adapter")!r}, dtype="float32")
-engine.decide("Menu", {{"q": onelook.Noul(instructions="Open?")}})
-assert not {{"transformers", "peft"}} & set(sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)

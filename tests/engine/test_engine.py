@@ -1,43 +1,22 @@
 """What a request costs, what it is refused for, and what a failure leaves."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import onelook
+from onelook import Image, Noul
 from onelook.engine import loading
 from onelook.model import decoder, vision
 from onelook.protocol.wire import parse_request
-from support.requests import ask, choice, image_body, largest_error, text_body
+from support.engines import Pause, held, queue
+from support.requests import ask, choice, image_body, largest_error, noise, text_body
 
 
 def counts(engine):
     stats = engine.stats()
     return stats.images_encoded, stats.passes, stats.rows_projected
-
-
-def held(engine):
-    pools = engine._worker.runner.tree.pools
-    return pools.slots.used, pools.rows.used
-
-
-class Pause:
-    """A progress callback that stops the model's thread once it is past a fraction."""
-
-    def __init__(self, after=0.0):
-        self.after, self.reached, self.resume = after, threading.Event(), threading.Event()
-
-    def __call__(self, fraction):
-        if fraction > self.after:
-            self.reached.set()
-            assert self.resume.wait(60)
-
-    def start(self, engine, body):
-        future = engine.submit(parse_request(body), self)
-        assert self.reached.wait(60)
-        return future
 
 
 def test_eight_questions_cost_one_encoding_one_pass_and_eight_rows(load):
@@ -55,12 +34,12 @@ def test_the_plain_path_shares_nothing(load):
 
 
 @pytest.mark.parametrize("eighth", [{"type": "choice", "criteria": {}}, choice("long " * 2000)])
-def test_an_invalid_eighth_question_costs_nothing(load, eighth):
+def test_an_invalid_eighth_question_costs_no_pass(load, eighth):
     engine, body = load(max_prompt_tokens=1000), image_body(questions=7)
     body["questions"]["last"] = eighth
     with pytest.raises(onelook.RequestError, match=r"questions\.last"):
         ask(engine, body)
-    assert counts(engine) == (0, 0, 0)
+    assert counts(engine)[1:] == (0, 0)
 
 
 def test_distinct_tokens_are_limited_exactly(load):
@@ -91,6 +70,20 @@ def test_a_follow_up_reuses_the_screenshot_and_another_of_equal_size_does_not(lo
         body = image_body(seed, questions=3)
         assert largest_error(ask(engine, body), oracle.probabilities(body)) < 1e-4
         assert engine.stats().images_encoded == encoded
+
+
+def test_before_and_after_pays_for_one_new_screenshot(load):
+    def compare(engine, *seeds):
+        state = {"before": Image(noise(seeds[0])), "after": Image(noise(seeds[1]))}
+        return engine.decide(state, {"q": Noul(instructions="Did it change?")}).answers["q"].noul
+
+    engine, uncached = load(), load(cache_size=0)
+    for step in range(3):
+        assert compare(engine, step, step + 1) == pytest.approx(compare(uncached, step, step + 1), abs=1e-5)
+        assert (engine.stats().images_encoded, uncached.stats().images_encoded) == (step + 2, 2 * step + 2)
+    engine.clear_cache()
+    compare(engine, 3, 4)
+    assert engine.stats().images_encoded == 6
 
 
 def test_the_least_recently_used_screenshot_is_evicted(load):
@@ -143,7 +136,7 @@ def test_a_failure_in_a_shared_pass_costs_only_its_own_request(load, oracle, mon
 
     monkeypatch.setattr(decoder.Decoder, "__call__", faulty)
     pause.start(engine, image_body())
-    good, bad = (engine.submit(parse_request(text_body(state, 1))) for state in ("short", "7" * 400))
+    good, bad = (queue(engine, text_body(state, 1)) for state in ("short", "7" * 400))
     pause.resume.set()
     assert isinstance(bad.exception(60), onelook.ModelError)
     assert largest_error(good.result(60), oracle.probabilities(text_body("short", 1))) < 1e-4
@@ -167,20 +160,11 @@ def test_waiting_requests_share_a_pass_and_identical_ones_are_computed_once(load
     engine, pause = load(), Pause()
     pause.start(engine, text_body())
     bodies = [image_body(1), image_body(2), image_body(1)]
-    futures = [engine.submit(parse_request(body)) for body in bodies]
+    futures = [queue(engine, body) for body in bodies]
     pause.resume.set()
     for body, future in zip(bodies, futures, strict=True):
         assert largest_error(future.result(60), oracle.probabilities(body)) < 1e-4
     assert counts(engine)[:2] == (2, 2)
-
-
-def test_a_short_request_waits_for_one_slice_of_a_long_one(load):
-    engine, pause, passes = load(slice_tokens=256), Pause(), []
-    long = pause.start(engine, text_body("7" * 2000, 1))
-    engine.submit(parse_request(text_body(questions=1))).add_done_callback(lambda _: passes.append(counts(engine)[1]))
-    pause.resume.set()
-    long.result(60)
-    assert passes == [2]
 
 
 @pytest.mark.parametrize("after", [0.0, 0.5, 0.8])

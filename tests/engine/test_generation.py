@@ -8,7 +8,7 @@ import torch
 import onelook
 from onelook import Image, ModelError, RequestError
 from onelook.model.qwen import Model
-from onelook.protocol.wire import parse_request
+from support.engines import queue
 from support.generations import dictate, record_logits
 from support.oracle import Oracle
 from support.requests import ask, image_body, largest_error, noise, text_body
@@ -98,7 +98,7 @@ def test_a_decision_does_not_wait_for_a_generation(engine, oracle, monkeypatch):
     stream = engine.generate("Count", max_tokens=24)
     brake.allow(3)
     brake.wait_for_pass(4)
-    decision = engine.submit(parse_request(body))
+    decision = queue(engine, body)
     brake.allow(2)  # the step under way, and the decision's own pass
     try:
         assert largest_error(decision.result(timeout=30), oracle.probabilities(body)) < 1e-4
@@ -166,8 +166,8 @@ def test_the_prompt_limit_covers_the_reply(load, base, monkeypatch):
     dictate(monkeypatch, encode(base, "A"))
     engine = load(max_prompt_tokens=8, warm_up=False)
     assert engine.generate("1234", raw=True).result().usage.output_tokens == 5
-    with pytest.raises(RequestError, match=r"max_tokens: .* room for 5"):
-        engine.generate("1234", raw=True, max_tokens=6)
+    cut_short = engine.generate("1234", raw=True, max_tokens=6).result()
+    assert (cut_short.usage.output_tokens, cut_short.finish_reason) == (5, "length")
     with pytest.raises(RequestError, match="over the limit of 8"):
         engine.generate("123456789", raw=True)
 

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 from onelook import Image
 from onelook.checkpoint import open_checkpoint
-from onelook.engine.jobs import Job, Tally
+from onelook.engine.jobs import Job, Opened
 from onelook.engine.plain import PlainRunner
 from onelook.engine.pools import Pools
 from onelook.engine.scheduler import Scheduler
 from onelook.engine.slices import Bounds
 from onelook.model.qwen import Model
-from onelook.ops.cpu.backend import CpuOps
 from onelook.ops.reference import ReferenceOps
+from onelook.ops.selection import cpu_ops
 from onelook.prompt.images import ImageReader
 from onelook.prompt.prompts import Prompt
 from support.requests import noise
@@ -27,7 +27,7 @@ class World:
     def __init__(self, folder):
         checkpoint = open_checkpoint(folder / "base", folder / "adapter")
         self.plain = PlainRunner(Model(checkpoint, ReferenceOps(torch.device("cpu"), torch.float32)), 4096)
-        self.tuned = Model(checkpoint, CpuOps(torch.float32))
+        self.tuned = Model(checkpoint, cpu_ops("float32", reference=False))
         reader = ImageReader(checkpoint.config.vision, checkpoint.preprocessing, 64 * 64)
         self.pictures = {name: reader.read(Image(noise(ord(name), (64, 64)))) for name in "XY"}
         self.known = {}
@@ -43,7 +43,7 @@ class World:
     def alone(self, text):
         if text not in self.known:
             job = start(self.plain, [self.prompt(text)])
-            self.plain.step()
+            step(self.plain)
             (self.known[text],) = job.future.result(0)
         return self.known[text]
 
@@ -53,12 +53,21 @@ class World:
 
 
 def start(runner, prompts):
-    def plan():
-        return (yield prompts)
-
-    job = Job(plan(), "multimodal", Tally(), 10**6)
+    pictures = list({picture: None for prompt in prompts for _, picture in prompt.images})
+    job = Job(None, lambda _: Opened("multimodal", pictures, None))
+    job.open()
+    job.prompts, job.digest = prompts, repr([prompt.ids for prompt in prompts]).encode()
     runner.admit(job)
     return job
+
+
+def step(runner):
+    """One turn of the model's loop, for jobs whose result is their logits."""
+    if (chosen := runner.schedule()) is not None:
+        runner.run(chosen)
+    for job, logits in runner.finish():
+        job.finish(logits)
+        runner.remove(job)
 
 
 @pytest.fixture(scope="module")
@@ -80,14 +89,14 @@ def test_a_forest_equals_each_prompt_alone(world, arrivals, bounds, cache_size):
     for asked, steps, abandoned in arrivals:
         job = start(scheduler, [world.prompt(*prompt) for prompt in asked])
         for _ in range(steps):
-            scheduler.step()
+            step(scheduler)
         if abandoned and job.future.cancel():
-            scheduler.step()
+            scheduler.remove(job)
             job = start(scheduler, job.prompts)
         jobs.append((asked, job))
     for _ in range(1000):
-        if scheduler.jobs:
-            scheduler.step()
+        if scheduler.has_work:
+            step(scheduler)
     for asked, job in jobs:
         np.testing.assert_allclose(job.future.result(0), [world.alone(text) for text, _ in asked], atol=1e-4)
     scheduler.clear_cache()
@@ -99,17 +108,17 @@ def test_a_forest_equals_each_prompt_alone(world, arrivals, bounds, cache_size):
 def test_each_distinct_token_is_computed_once(world, texts, bounds):
     scheduler = world.scheduler(bounds)
     start(scheduler, [world.prompt(text) for text in texts])
-    while scheduler.jobs:
-        scheduler.step()
+    while scheduler.has_work:
+        step(scheduler)
     prefixes = {text[: n + 1] for text in texts for n in range(len(text))}
-    assert scheduler.totals.tokens_computed == sum(len(world.prompt(prefix[-1]).ids) for prefix in prefixes)
+    assert scheduler.stats.tokens_computed == sum(len(world.prompt(prefix[-1]).ids) for prefix in prefixes)
 
 
 def test_a_deep_and_wide_tree_holds_few_states_and_rows(world):
     scheduler = world.scheduler(Bounds(tokens=64, slots=4, depth=8))
     comb = ["a" * depth + branch + "z" * 20 for depth in range(60, 0, -1) for branch in ("bc", "bd")]
     start(scheduler, [world.prompt(text) for text in comb])
-    while scheduler.jobs:
-        scheduler.step()
+    while scheduler.has_work:
+        step(scheduler)
     assert scheduler.tree.pools.slots.peak <= 8
     assert scheduler.tree.pools.rows.peak <= 200

@@ -4,8 +4,8 @@ import torch
 
 from onelook import Image
 from onelook.checkpoint import open_checkpoint
-from onelook.engine.encoding import Encoding
 from onelook.engine.tree import positions_of
+from onelook.engine.vision_pass import VisionPass
 from onelook.model.qwen import Model
 from onelook.ops.cpu.backend import CpuOps
 from onelook.prompt.images import ImageReader
@@ -25,7 +25,7 @@ def test_embeddings_and_positions_with_two_images(checkpoint, oracle):
     first, second = (reader.read(Image(image)) for image in images)
     parts = [Control("<|im_start|>"), "Before", first, "between", second, "after"]
     prompt = Prompter(opened.tokenizer(), opened.config, 1000).build(parts, [])
-    features = [(start, Encoding(model, picture, "multimodal").finish()) for start, picture in prompt.images]
+    features = [(start, VisionPass(model, picture, "multimodal").finish()) for start, picture in prompt.images]
 
     torch.testing.assert_close(model.embed(prompt.ids, features), given["inputs_embeds"][0], atol=1e-4, rtol=1e-4)
     assert positions_of(prompt).tolist() == given["position_ids"][-3:, 0].tolist()

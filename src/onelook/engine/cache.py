@@ -1,12 +1,11 @@
-"""Keeps prefixes after their requests have ended, in memory only."""
+"""Keeps prefixes and image features after their requests have ended, in memory only."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
-from onelook.engine.tree import Node, PrefixTree, nodes_above
+from onelook.engine.tree import NODE_BYTES, TOKEN_BYTES, Node, PrefixTree, nodes_above
+from onelook.engine.vision_pass import VisionPass
 from onelook.ops.batch import NO_SLOT
-
-_NODE_BYTES, _TOKEN_BYTES = 2048, 40  # the tree's own bookkeeping, which shows on a small model
 
 
 class Cache:
@@ -31,42 +30,46 @@ class Cache:
                 continue
             if node.end == fixed:
                 self._pinned.add(node)
-                self.tree.hold(node)
+                self.tree.hold([node])
             else:
                 self.keep(node, [node])
 
     def keep(self, key: Hashable, leaves: Sequence[Node]) -> None:
         """Keep everything that is computed above the leaves, finished or not, in place of the key's last entry."""
-        size = self._bytes(leaves)
-        if size > self.capacity:
-            self.drop(key)
-            return
-        for leaf in leaves:
-            self.tree.hold(leaf)
-        self.drop(key)
-        self._entries[key] = leaves, size
-        self.size += size
-        while self.size > self.capacity:
-            self.drop(next(iter(self._entries)))
+        self._add(key, leaves, self._bytes(leaves))
+
+    def keep_features(self, image: VisionPass) -> None:
+        """Keep a finished image alive, as its own entry's key, so that the scheduler finds it again."""
+        self._add(image, (), image.nbytes + NODE_BYTES)
 
     def drop(self, key: Hashable) -> None:
         leaves, size = self._entries.pop(key, ((), 0))
         self.size -= size
-        for leaf in leaves:
-            self.tree.release(leaf)
+        self.tree.release(leaves)
 
     def clear(self) -> None:
         for key in list(self._entries):
             self.drop(key)
 
+    def _add(self, key: Hashable, leaves: Sequence[Node], size: int) -> None:
+        if size > self.capacity:
+            self.drop(key)
+            return
+        self.tree.hold(leaves)
+        self.drop(key)
+        while self.size + size > self.capacity:
+            self.drop(next(iter(self._entries)))
+        self._entries[key] = leaves, size
+        self.size += size
+
     def _bytes(self, leaves: Sequence[Node]) -> int:
         state, pinned = self.tree.pools.state, set(nodes_above(self._pinned))
         nodes = [node for node in nodes_above(leaves) if node not in pinned]
-        return sum(encoding.nbytes for encoding in {x for node in nodes for _, x in node.images}) + sum(
+        return sum(image.nbytes for image in {image for node in nodes for _, image in node.images}) + sum(
             (node.slot != NO_SLOT) * state.slot_bytes
             + len(node.rows) * state.row_bytes
             + (0 if node.hidden is None else node.hidden.nbytes)
-            + len(node.keys) * _TOKEN_BYTES
-            + _NODE_BYTES
+            + len(node.keys) * TOKEN_BYTES
+            + NODE_BYTES
             for node in nodes
         )

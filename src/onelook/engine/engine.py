@@ -1,7 +1,7 @@
 """The Python interface."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -9,14 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onelook.checkpoint import AdapterKey, Checkpoint
-from onelook.engine.encoding import Encoding
-from onelook.engine.generation import Emit, Generation, Writer
+from onelook.engine.generation import Emit, Generation, TextGenerator
 from onelook.engine.info import Info, Stats
-from onelook.engine.jobs import Job, Tally, timed
+from onelook.engine.jobs import Job, JobStats, Opened
+from onelook.engine.threads import EngineFuture, check_not_forked
+from onelook.engine.vision_pass import VisionPass
 from onelook.engine.worker import Worker
 from onelook.prompt.images import ImageReader, Picture
-from onelook.prompt.prompts import Plan, Prompter
-from onelook.prompt.recipes import NAMES, make_recipe
+from onelook.prompt.prompts import Plan
+from onelook.prompt.recipes import NAMES
+from onelook.prompt.recipes.recipe import Recipe
 from onelook.protocol.answers import ImageSize, Response, Usage, answer
 from onelook.protocol.chat import Chat, Completion, Sampling, build_chat
 from onelook.protocol.decider import Decider
@@ -34,32 +36,32 @@ class Engine(Decider):
         checkpoint: Checkpoint,
         info: Info,
         worker: Worker,
-        prompter: Prompter,
         reader: ImageReader | None,
-        max_request_tokens: int,
+        recipe: Recipe | None,
+        generator: TextGenerator,
     ) -> None:
         self.info = info
-        self._checkpoint, self._prompter, self._reader = checkpoint, prompter, reader
+        self._checkpoint, self._reader, self._recipe, self._generator = checkpoint, reader, recipe, generator
         self._open_worker: Worker | None = worker
-        self._recipe = make_recipe(info.recipe, prompter, checkpoint) if info.recipe else None
-        self._max_request_tokens = max_request_tokens
-        self._writer = Writer(prompter, checkpoint)
-        self.base_model = self._writer.model
+        self._stop_when_dropped = weakref.finalize(self, worker.stop_soon)  # each job keeps the engine alive
+        self.base_model = generator.model
         """The name of the weights that generate."""
 
     def submit(
         self, request: Request, progress: Callable[[float], None] | None = None, *, tenant: str = ""
-    ) -> Future[Response]:
-        """Check and queue a request. Cancelling the future drops its work, but what is finished stays cached.
+    ) -> EngineFuture[Response]:
+        """Queue a request and return at once. A fault in the request arrives through the future.
 
-        Images are decoded and prompts built on the calling thread. `progress` is called on the model's, from 0 to 1.
+        Cancelling the future stops the work, but what is finished stays cached. `progress` is called on one of the
+        engine's threads, from 0 to 1. Only requests of the same `tenant` share cached or running work.
         """
-        self._worker.check_room()
-        adapter, tally = self._adapter(request), Tally()
-        with timed("image", [tally] if request.images else []):
-            pictures = self._read(request.images)
-        plan = self._respond(request, pictures, adapter, tally)
-        return self._worker.submit(Job(plan, adapter, tally, self._max_request_tokens, progress))
+
+        def open_request(stats: JobStats) -> Opened[Response]:
+            adapter = self._adapter("multimodal" if request.images else "text")
+            pictures = self._open(request.images, request.max_pixels)
+            return Opened(adapter, pictures, self._respond(request, pictures, adapter, stats))
+
+        return self._worker.submit(Job(request, open_request, tenant, progress))
 
     def generate(
         self,
@@ -72,38 +74,84 @@ class Engine(Decider):
         max_tokens: int | None = None,
         temperature: float = 0,
         top_p: float = 1,
+        top_k: int = 0,
+        min_p: float = 0,
+        presence_penalty: float = 0,
+        frequency_penalty: float = 0,
+        repetition_penalty: float = 1,
         seed: int | None = None,
         stop: str | list[str] | None = None,
     ) -> Generation:
         """Start the base model on a user's turn or on OpenAI's messages. `docs/generation.md` has each argument."""
-        settings = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed, "stop": stop}
-        chat = build_chat(prompt, Sampling.parse(settings), images, system=system, think=think, raw=raw)
+        sampling = Sampling.parse(
+            {
+                "max_tokens": max_tokens,
+                "temperature": temperature,
+                "top_p": top_p,
+                "top_k": top_k,
+                "min_p": min_p,
+                "presence_penalty": presence_penalty,
+                "frequency_penalty": frequency_penalty,
+                "repetition_penalty": repetition_penalty,
+                "seed": seed,
+                "stop": stop,
+            }
+        )
+        chat = build_chat(prompt, sampling, images, system=system, think=think, raw=raw)
         return Generation(lambda emit: self.submit_chat(chat, emit))
 
-    def submit_chat(self, chat: Chat, emit: Emit | None = None, *, tenant: str = "") -> Future[Completion]:
+    def submit_chat(self, chat: Chat, emit: Emit | None = None, *, tenant: str = "") -> EngineFuture[Completion]:
         """As `submit`, for a generation. `emit` is called on the model's thread with each piece of text."""
-        self._worker.check_room()
-        tally = Tally()
-        plan = self._writer.plan(chat, self._read(chat.images), tally, emit or (lambda _: None))
-        return self._worker.submit(Job(plan, None, tally, self._max_request_tokens))
+
+        def open_chat(stats: JobStats) -> Opened[Completion]:
+            pictures = self._open(chat.images)
+            return Opened(None, pictures, self._generator.plan(chat, pictures, stats, emit or (lambda _: None)))
+
+        return self._worker.submit(Job(chat, open_chat, tenant))
 
     def image_features(self, image: Image) -> NDArray[np.float32]:
         """What a decision sees of an image: one embedding for each of its tokens."""
-        adapter: AdapterKey | None = "multimodal" if self._checkpoint.adapter_for("multimodal") else None
-        (picture,) = self._read([Attachment(image, image.reference, ())])
-        return self._worker.call(lambda model: Encoding(model, picture, adapter).finish().float().cpu().numpy())
+        worker, adapter = self._worker, self._adapter("multimodal")
+        (picture,) = self._open([Attachment(image, image.reference, ())])
+        picture.decode()
+
+        def encode() -> NDArray[np.float32]:
+            self._checkpoint.check_unchanged()
+            features = VisionPass(worker.runner.model, picture, adapter).finish().float().cpu().numpy()
+            self._checkpoint.check_unchanged()
+            return features
+
+        return worker.call(encode).result()
 
     def stats(self) -> Stats:
-        runner = self._worker.runner
-        return Stats(**asdict(runner.totals), waiting=self._worker.waiting, cache_bytes=runner.cache_bytes)
+        runner, admission = self._worker.runner, self._worker.admission
+        jobs = admission.jobs()
+        return Stats(
+            **asdict(runner.stats),
+            waiting=len(jobs),
+            preparing=sum(not job.future.accepted.done() for job in jobs),
+            waiting_bytes=admission.nbytes,
+            cache_bytes=runner.cache_bytes,
+        )
+
+    @property
+    def failure(self) -> str | None:
+        """Why this engine can answer no more, as when its checkpoint was overwritten. None while it can."""
+        try:
+            self._checkpoint.check_unchanged()
+        except OnelookError as error:
+            return str(error)
+        return "the engine is closed" if self._open_worker is None else None
 
     def clear_cache(self) -> None:
         """Forget everything that came from a request. The system prompt's state stays."""
-        self._worker.clear_cache()
+        worker = self._worker
+        worker.call(worker.runner.clear_cache).result()
 
     def close(self) -> None:
         """Free the model. Requests that still wait fail."""
         worker, self._open_worker = self._open_worker, None
+        self._stop_when_dropped.detach()
         if worker:
             worker.close()
 
@@ -115,25 +163,26 @@ class Engine(Decider):
 
     @property
     def _worker(self) -> Worker:
+        check_not_forked()
         if (worker := self._open_worker) is None:
             raise OnelookError("the engine is closed")
         return worker
 
-    def _adapter(self, request: Request) -> AdapterKey | None:
-        modality: AdapterKey = "multimodal" if request.images else "text"
-        return modality if self._checkpoint.adapter_for(modality) else None
+    def _adapter(self, key: AdapterKey) -> AdapterKey | None:
+        return key if self._checkpoint.adapter_for(key) else None
 
-    def _read(self, images: Sequence[Attachment]) -> list[Picture]:
+    def _open(self, images: Sequence[Attachment], max_pixels: int | None = None) -> list[Picture]:
+        """Read the images' headers. Their pixels are decoded later."""
         pictures = []
         for attachment in images:
             with at(*attachment.loc):
                 if self._reader is None:
                     raise RequestError(f"{self.info.model} is a text-only model and cannot see a screenshot")
-                pictures.append(self._reader.read(attachment.image))
+                pictures.append(self._reader.open(attachment.image, max_pixels))
         return pictures
 
     def _respond(
-        self, request: Request, pictures: list[Picture], adapter: AdapterKey | None, tally: Tally
+        self, request: Request, pictures: list[Picture], adapter: AdapterKey | None, stats: JobStats
     ) -> Plan[Response]:
         if self._recipe is None:
             raise missing_recipe(self.info.model)
@@ -142,12 +191,12 @@ class Engine(Decider):
             model=self._checkpoint.adapters[adapter].name if adapter else self.info.model,
             answers={name: answer(asked, probabilities[name].tolist()) for name, asked in request.questions.items()},
             usage=Usage(
-                input_tokens=tally.input_tokens,
-                x_computed_tokens=tally.computed_tokens,
-                x_cached_tokens=tally.cached_tokens,
+                input_tokens=stats.input_tokens,
+                x_computed_tokens=stats.computed_tokens,
+                x_cached_tokens=stats.cached_tokens,
             ),
-            x_images=[ImageSize(width=picture.pixels.shape[1], height=len(picture.pixels)) for picture in pictures],
-            x_seconds=tally.seconds,
+            x_images=[ImageSize(width=picture.size[1], height=picture.size[0]) for picture in pictures],
+            x_seconds=stats.seconds,
         )
 
 

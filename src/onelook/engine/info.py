@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from onelook.protocol.calibration import Calibration
+
 
 @dataclass(frozen=True)
 class Info:
@@ -25,6 +27,10 @@ class Info:
     """Each thing that runs on a slower path than this device should allow, with the reason."""
     fingerprint: str = ""
     """A hash of all that decides an answer."""
+    model_fingerprint: str = ""
+    """A hash of the model and its recipe alone, to which a calibration is tied."""
+    calibration: Calibration | None = field(default=None, repr=False)
+    """The one in force: the user's file, or else the model's own."""
     known_fingerprints: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Each fingerprint under which this model and its settings may have stored answers, with its precision."""
 
@@ -45,4 +51,8 @@ class Stats:
     images_encoded: int
     rows_projected: int
     waiting: int
+    """Requests in any stage, from `submit` to their answer."""
     cache_bytes: int
+    preparing: int = 0
+    """Of those that wait, the ones whose images or first prompts are not ready yet."""
+    waiting_bytes: int = 0

@@ -1,27 +1,29 @@
-"""A request inside the engine: its plan, its prompts, and what it has cost."""
+"""A request inside the engine: its plan, what it asks of the model next, and what it has cost."""
 
-import bisect
 import logging
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, InvalidStateError
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, InvalidStateError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from onelook.checkpoint import AdapterKey
-from onelook.engine.tree import keys_of
-from onelook.model.qwen import Logits
-from onelook.prompt.prompts import Plan, Prompt, common_length
-from onelook.protocol.errors import ModelError, OnelookError, RequestError
+from onelook.engine.threads import EngineFuture
+from onelook.prompt.images import Picture
+from onelook.prompt.prompts import Plan, Prompt
+from onelook.protocol.chat import Chat
+from onelook.protocol.errors import ModelError, OnelookError
+from onelook.protocol.request import Request
 
+T = TypeVar("T")
 _log = logging.getLogger("onelook")
 
 
 @dataclass
-class Tally:
+class JobStats:
     """What one request has cost so far."""
 
     input_tokens: int = 0
@@ -31,7 +33,7 @@ class Tally:
 
 
 @dataclass
-class Totals:
+class ModelStats:
     """What the model has done since it was loaded."""
 
     passes: int = 0
@@ -41,58 +43,66 @@ class Totals:
 
 
 @contextmanager
-def timed(stage: str, tallies: Iterable[Tally]) -> Iterator[None]:
+def timed(stage: str, jobs: Iterable["Job[Any]"]) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    for tally in tallies:
-        tally.seconds[stage] = tally.seconds.get(stage, 0) + time.perf_counter() - start
+    for job in jobs:
+        job.stats.seconds[stage] = job.stats.seconds.get(stage, 0) + time.perf_counter() - start
 
 
-class Job:
-    """Builds and checks the plan's first prompts on the thread that creates it, before any model work.
+class Opened(NamedTuple, Generic[T]):
+    """What the first step of preparing finds out. The pictures' sizes are known, but they are not decoded yet."""
 
-    The future stays pending until it has a result, so that it can be cancelled at any time.
-    """
+    adapter: AdapterKey | None
+    pictures: Sequence[Picture]
+    plan: Plan[T]
+
+
+class Job(Generic[T]):
+    """It goes back and forth between the preparing threads and the model's, and any thread may end it."""
+
+    adapter: AdapterKey | None
+    pictures: Sequence[Picture]
+    plan: Plan[T]
 
     def __init__(
         self,
-        plan: Plan[Any],
-        adapter: AdapterKey | None,
-        tally: Tally,
-        max_tokens: int,
+        request: Request | Chat,
+        opener: Callable[[JobStats], Opened[T]],
+        tenant: str = "",
         progress: Callable[[float], None] | None = None,
     ) -> None:
-        self.adapter, self.tally, self._plan, self._progress = adapter, tally, plan, progress
-        self.future: Future[Any] = Future()
-        self._reported = 0.0
-        self._failure: Exception | None = None
-        with timed("prompt", [tally]):
-            prompts = next(plan)
-            assert not isinstance(prompts, int)
-            self.prompts = list(_within(prompts, max_tokens))
-        tally.input_tokens += sum(len(prompt.ids) for prompt in self.prompts)
-        self.token: int | None = None
-        """What the plan asks for now, if not `prompts`: its only prompt continued by this token."""
+        self.request, self._opener, self.tenant = request, opener, tenant
+        self.prompts: Sequence[Prompt] = ()
+        """This round's."""
+        self.digest = b""
+        """Of those prompts' token ids."""
+        self.generates = False
+        """Whether its only prompt is to be continued, so that it wants the logits of the whole vocabulary."""
+        self.next_token: int | None = None
+        """Once a generation's prompt is computed, the token that is to follow it."""
+        self.stats = JobStats()
+        self.future: EngineFuture[T] = EngineFuture()
+        self.future.on_cancel = self._end
+        self.on_end: Callable[[Job[T]], None] = lambda _: None
+        """Called once, and before the caller learns of the end, so that its next request finds this one gone."""
+        self.ended = False
+        self._ending = threading.Lock()
+        self._progress, self._reported = progress, 0.0
+        self._failure: OnelookError | None = None
 
-    def reply(self, logits: list[Logits]) -> Callable[[], None] | None:
-        """Give the plan its logits. When it has ended, returns the call that hands over its result."""
-        try:
-            asked = self._plan.send(logits)
-        except StopIteration as finished:
-            result = finished.value
-            return lambda: self._finish(result)
-        if isinstance(asked, int):
-            self.token = asked
-        else:
-            self.prompts, self.token = list(asked), None
-            self.tally.input_tokens += sum(len(prompt.ids) for prompt in self.prompts)
-        return None
+    def open(self) -> None:
+        self.adapter, self.pictures, self.plan = self._opener(self.stats)
+
+    def accept(self) -> None:
+        with suppress(InvalidStateError):  # in a later round, or ended meanwhile
+            self.future.accepted.set_result(None)
 
     def report(self, fraction: float) -> None:
         """Called between layers, so it is also where a closing engine stops a pass."""
         if self._failure:
-            raise self._failure
-        if self._progress and fraction > self._reported:
+            raise OnelookError(str(self._failure))
+        if self._progress and fraction > self._reported and not self.ended:
             self._reported = fraction
             try:
                 self._progress(fraction)
@@ -100,30 +110,40 @@ class Job:
                 _log.exception("a progress callback failed")
                 self._progress = None
 
-    def fail(self, error: Exception) -> None:
-        if not isinstance(error, OnelookError):
-            cause, error = error, ModelError(f"the model failed: {type(error).__name__}: {error}".splitlines()[0])
-            error.__cause__ = cause
-        self._failure = error
-        with suppress(InvalidStateError):  # cancelled meanwhile
-            self.future.set_exception(error)
+    def finish(self, result: T) -> None:
+        self.report(1.0)
+        if self._end():
+            with suppress(InvalidStateError):  # cancelled meanwhile
+                self.future.set_result(result)
 
-    def _finish(self, result: object) -> None:
-        with suppress(InvalidStateError, OnelookError):  # cancelled or failed meanwhile
-            self.report(1.0)
-            self.future.set_result(result)
+    def fail(self, error: BaseException) -> None:
+        failure = _for_the_caller(error)
+        if self._end(failure):
+            self._failure = failure
+            with suppress(InvalidStateError):
+                self.future.set_exception(failure)
+
+    def _end(self, failure: OnelookError | None = None) -> bool:
+        """False if the job had ended already."""
+        with self._ending:
+            if self.ended:
+                return False
+            self.ended = True
+            self.on_end(self)
+            # A future that the caller keeps must not keep the job's images alive, nor the job the model.
+            self.future.on_cancel, self.on_end = None, lambda _: None
+        with suppress(InvalidStateError):
+            self.future.accepted.set_exception(failure or CancelledError())
+        return True
 
 
-def _within(prompts: Iterable[Prompt], limit: int) -> Iterator[Prompt]:
-    """Stop at the first prompt that takes the distinct tokens over the limit."""
-    seen: list[bytes] = []  # sorted, so that a prompt shares the most with a neighbour
-    distinct = 0
-    for prompt in prompts:
-        keys = keys_of(prompt)
-        place = bisect.bisect(seen, keys.tobytes())
-        neighbours = (np.frombuffer(other, np.int64) for other in seen[max(0, place - 1) : place + 1])
-        distinct += len(keys) - max((common_length(keys, other) for other in neighbours), default=0)
-        if distinct > limit:
-            raise RequestError(f"the request is over the limit of {limit:,} distinct tokens (--max-request-tokens)")
-        seen.insert(place, keys.tobytes())
-        yield prompt
+def _for_the_caller(error: BaseException) -> OnelookError:
+    """One of our own errors, without the frames that would keep the request's images and tensors alive."""
+    frames, error.__traceback__ = error.__traceback__, None
+    error.__context__ = error.__cause__ = None
+    if isinstance(error, OnelookError):
+        return error
+    error.add_note("".join(traceback.format_tb(frames)))
+    failure = ModelError(f"the model failed: {type(error).__name__}: {error}".splitlines()[0])
+    failure.__cause__ = error
+    return failure

@@ -4,20 +4,24 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import ParamSpec
+from pathlib import Path
+from typing import Any, ParamSpec
 
 import torch
 
 from onelook.checkpoint import Checkpoint, open_checkpoint
-from onelook.checkpoint.fingerprint import fingerprint
+from onelook.checkpoint.fingerprint import fingerprints
+from onelook.checkpoint.memory import INT8_BYTES
+from onelook.engine.admission import Admission
 from onelook.engine.engine import Engine
+from onelook.engine.generation import TextGenerator
 from onelook.engine.info import Info
 from onelook.engine.options import LoadOptions
 from onelook.engine.plain import PlainRunner
 from onelook.engine.pools import Pools
-from onelook.engine.scheduler import Scheduler
+from onelook.engine.scheduler import Scheduler, is_out_of_memory
 from onelook.engine.slices import Bounds
+from onelook.engine.threads import check_not_forked
 from onelook.engine.warm_up import warm
 from onelook.engine.worker import Runner, Worker
 from onelook.model.graphs import GraphedModel
@@ -28,6 +32,7 @@ from onelook.ops.selection import check_choices, select_ops
 from onelook.prompt import recipes
 from onelook.prompt.images import ImageReader
 from onelook.prompt.prompts import Prompter
+from onelook.protocol.calibration import Calibration
 from onelook.protocol.errors import SetupError
 from onelook.protocol.limits import MAX_PROMPT_TOKENS
 
@@ -36,6 +41,7 @@ Loader = Callable[[LoadOptions], Engine]
 
 CACHE_SIZE = 512 * 2**20
 SMALLEST_CACHE_SIZE = 16 * 2**20
+MAX_WAITING_BYTES = 512 * 2**20
 SLICE_TOKENS = 2048
 SHARED_CPU_SLICE_TOKENS = 512
 """Where requests queue, short slices let a short one in sooner. A GPU is fast enough without them."""
@@ -61,62 +67,106 @@ def _taking_options(options: Callable[P, LoadOptions]) -> Callable[[Loader], Cal
 @_taking_options(LoadOptions)
 def load(options: LoadOptions) -> Engine:
     """Load a model by name, Hub id or folder: Cua-S1 by default. `docs/python.md` describes each argument."""
+    check_not_forked()
     check_choices(options.device, options.dtype)
     if options.recipe is not None:
         recipes.check_name(options.recipe)
+    calibration = None if options.calibration is None else Calibration.read(Path(options.calibration))
     checkpoint = open_checkpoint(options.model, options.adapter)
-    config, preprocessing = checkpoint.config, checkpoint.preprocessing
-    reader = ImageReader(config.vision, preprocessing, options.max_pixels) if config.vision and preprocessing else None
-
-    def start() -> tuple[Runner, Info]:
-        parameters = sum(math.prod(view.shape) for view in checkpoint.weights.values())
-        stored = sum(view.nbytes for view in checkpoint.weights.values())
-        sizes = op_sizes(config)
-        ops = select_ops(
-            options.device,
-            options.dtype,
-            threads=options.threads,
-            reference=options.reference,
-            parameters=parameters,
-            sizes=sizes,
-        )
-        if ops.device.type == "cpu":
-            checkpoint.check_memory(1.2 if options.dtype == "int8" else min(ops.dtype.itemsize, stored / parameters))
-        built = GraphedModel(checkpoint, ops) if isinstance(ops, Recordable) else Model(checkpoint, ops)
-        if options.warm_up:
-            built.pack()
-            warm(built, max(checkpoint.adapters, key=len, default=None))
-        tokens = options.slice_tokens or (
-            SHARED_CPU_SLICE_TOKENS if options.max_waiting and ops.device.type == "cpu" else SLICE_TOKENS
-        )
-        capacity = _usual_cache_size(checkpoint) if options.cache_size is None else options.cache_size
-        runner = PlainRunner(built, tokens) if options.reference else _scheduler(built, tokens, capacity)
-        return runner, Info(
-            model=checkpoint.name,
-            names=tuple(adapter.name for adapter in checkpoint.adapters.values()) or (checkpoint.name,),
-            notice=checkpoint.notice,
-            recipe=options.recipe or checkpoint.recipe,
-            device=str(ops.device),
-            dtype=ops.precision,
-            threads=torch.get_num_threads(),
-            sees_images=reader is not None and list(checkpoint.adapters) != ["text"],
-            reference=options.reference,
-            fingerprint=fingerprint(
-                checkpoint, options.recipe or checkpoint.recipe, ops.precision, reader and reader.most
-            ),
-        )
-
-    # The model is built on the thread that will run it: a second team of OpenMP options.threads would slow the first.
-    thread = ThreadPoolExecutor(1, thread_name_prefix="onelook", initializer=torch.set_grad_enabled, initargs=(False,))
-    starting = thread.submit(start)
-    prompter = Prompter(checkpoint.tokenizer(), config, options.max_prompt_tokens)
+    admission = Admission(options.max_waiting, options.max_waiting_bytes or (options.max_waiting and MAX_WAITING_BYTES))
+    build = functools.partial(_build_runner, checkpoint, options, abandoned=lambda: admission.closed)
+    worker = Worker(build, checkpoint, admission, options.max_request_tokens)
     try:
-        runner, info = starting.result()
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        raise SetupError(f"{checkpoint.name} does not fit in the memory that is free on this device") from error
-    return Engine(
-        checkpoint, info, Worker(thread, runner, options.max_waiting), prompter, reader, options.max_request_tokens
+        return _make_engine(checkpoint, options, calibration, worker)
+    except BaseException as error:
+        worker.close()
+        if isinstance(error, Exception) and is_out_of_memory(error):
+            raise _does_not_fit(checkpoint, options) from error
+        raise
+
+
+def _make_engine(checkpoint: Checkpoint, options: LoadOptions, given: Calibration | None, worker: Worker) -> Engine:
+    """Load the tokenizer and the recipe on the caller's thread, while the worker builds the model on its own."""
+    config, preprocessing, recipe_name = (
+        checkpoint.config,
+        checkpoint.preprocessing,
+        options.recipe or checkpoint.recipe,
     )
+    reader = ImageReader(config.vision, preprocessing, options.max_pixels) if config.vision and preprocessing else None
+    prompter = Prompter(checkpoint.tokenizer(), config, options.max_prompt_tokens)
+    generator, recipe, calibration = TextGenerator(prompter, checkpoint), None, given
+    if recipe_name:
+        checkpoint.check_recipe(recipe_name)
+        recipe = recipes.make_recipe(recipe_name, prompter, checkpoint, given)
+        calibration = recipe.calibration
+    corrections = calibration.model_dump(mode="json", include={"temperatures", "biases"}) if calibration else {}
+    calibrates = any(corrections.values())
+
+    worker.built.result()
+    model = worker.runner.model
+    checkpoint.check_unchanged()
+    prints = fingerprints(
+        checkpoint,
+        precision=model.ops.precision,
+        recipe=recipe_name,
+        max_pixels=reader.most if reader else None,
+        calibration=corrections if calibrates else None,
+    )
+    if calibration:
+        calibration.check_model(checkpoint.name, prints.model)
+    backend = model.ops.describe()
+    info = Info(
+        model=checkpoint.name,
+        names=tuple(adapter.name for adapter in checkpoint.adapters.values()) or (checkpoint.name,),
+        notice=checkpoint.notice,
+        recipe=recipe_name,
+        device=str(model.ops.device),
+        dtype=model.ops.precision,
+        threads=worker.call(torch.get_num_threads).result(),
+        sees_images=reader is not None and list(checkpoint.adapters) != ["text"],
+        reference=options.reference,
+        kernels=backend.kernels,
+        graphs=model.graphs if isinstance(model, GraphedModel) else (),
+        fallbacks=backend.fallbacks + (model.fallbacks if isinstance(model, GraphedModel) else ()),
+        fingerprint=prints.current,
+        model_fingerprint=prints.model,
+        calibration=calibration if calibrates else None,
+        known_fingerprints=prints.known,
+    )
+    return Engine(checkpoint, info, worker, reader, recipe, generator)
+
+
+def _build_runner(checkpoint: Checkpoint, options: LoadOptions, abandoned: Callable[[], bool]) -> Runner[Any]:
+    """The slow stages are skipped once loading has failed or been interrupted on the caller's thread."""
+    parameters = sum(math.prod(view.shape) for view in checkpoint.weights.values())
+    ops = select_ops(
+        options.device,
+        options.dtype,
+        threads=options.threads,
+        reference=options.reference,
+        parameters=parameters,
+        sizes=op_sizes(checkpoint.config),
+    )
+    on_cpu = ops.device.type == "cpu"
+    if on_cpu:
+        stored = sum(view.nbytes for view in checkpoint.weights.values()) / parameters
+        checkpoint.check_memory(INT8_BYTES if options.dtype == "int8" else min(ops.dtype.itemsize, stored))
+    model = GraphedModel(checkpoint, ops) if isinstance(ops, Recordable) else Model(checkpoint, ops)
+    if options.warm_up and not abandoned():
+        model.pack()
+    if options.warm_up and not abandoned():
+        warm(model, max(checkpoint.adapters, key=len, default=None))
+    tokens = options.slice_tokens or (SHARED_CPU_SLICE_TOKENS if options.max_waiting and on_cpu else SLICE_TOKENS)
+    cache_size = _usual_cache_size(checkpoint) if options.cache_size is None else options.cache_size
+    return PlainRunner(model, tokens) if options.reference else _scheduler(model, tokens, cache_size)
+
+
+def _does_not_fit(checkpoint: Checkpoint, options: LoadOptions) -> SetupError:
+    message = f"{checkpoint.name} does not fit in the memory that is free on this device"
+    if options.dtype == "int8":
+        return SetupError(message)
+    size = checkpoint.memory_needed(INT8_BYTES) / 1e9
+    return SetupError(f"{message}: on a CPU, --dtype int8 needs {size:.1f} GB")
 
 
 def _scheduler(model: Model, slice_tokens: int, cache_size: int) -> Scheduler:

@@ -1,58 +1,80 @@
 """The plain path: each prompt alone and from its first token, with nothing shared, kept or skipped."""
 
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from onelook.engine.encoding import Encoding
-from onelook.engine.jobs import Job, Totals, timed
+from onelook.engine.jobs import Job, ModelStats, timed
 from onelook.engine.tree import positions_of
+from onelook.engine.vision_pass import VisionPass
 from onelook.model.qwen import Logits, Model
 from onelook.ops.batch import NO_SLOT, Batch, Run
-from onelook.prompt.prompts import Prompt
+from onelook.prompt.images import Picture
+
+
+@dataclass
+class _Progress:
+    logits: list[Logits] = field(default_factory=list)
+    """Of this round's prompts so far."""
+    generated: list[int] = field(default_factory=list)
+    runnable: bool = True
 
 
 class PlainRunner:
-    """Takes jobs as `Scheduler` does, and runs one prompt a step, in the order they came."""
+    """A `worker.Runner` whose step is one whole prompt. Jobs run in the order in which they came."""
 
     cache_bytes = 0
 
     def __init__(self, model: Model, slice_tokens: int) -> None:
         self.model, self.slice_tokens = model, slice_tokens
-        self.totals = Totals()
-        self.jobs: dict[Job, list[Logits]] = {}
+        self.stats = ModelStats()
+        self._jobs: dict[Job[Any], _Progress] = {}
 
-    def admit(self, job: Job) -> None:
-        self.jobs[job] = []
+    @property
+    def has_work(self) -> bool:
+        return self.schedule() is not None
 
     def clear_cache(self) -> None:
         """There is none."""
 
-    def step(self) -> None:
-        job, logits = next(iter(self.jobs.items()))
-        if job.future.done():
-            del self.jobs[job]
-            return
+    def prefetch(self, job: Job[Any], picture: Picture) -> None:
+        """Nothing starts early."""
+
+    def admit(self, job: Job[Any]) -> None:
+        progress = self._jobs.setdefault(job, _Progress())
+        progress.logits, progress.runnable = [], True
+        if job.next_token is not None:
+            progress.generated.append(job.next_token)
+
+    def remove(self, job: Job[Any]) -> None:
+        self._jobs.pop(job, None)
+
+    def schedule(self) -> Job[Any] | None:
+        return next((job for job, progress in self._jobs.items() if progress.runnable), None)
+
+    def run(self, job: Job[Any], /) -> None:
+        logits = self._jobs[job].logits
         try:
             logits.append(self._answer(job, len(logits)))
-            if len(logits) < len(job.prompts):
-                return
-            self.jobs[job], finish = [], job.reply(logits)
         except Exception as error:
-            finish = partial(job.fail, error)
-        if finish:
-            del self.jobs[job]
-            finish()
-        elif job.token is not None:
-            job.prompts = [Prompt(np.append(job.prompts[0].ids, job.token), None, job.prompts[0].images)]
+            job.fail(error)
 
-    def _answer(self, job: Job, number: int) -> Logits:
-        model, prompt = self.model, job.prompts[number]
-        length, positions = len(prompt.ids), positions_of(prompt)
-        with timed("vision", [job.tally] if prompt.images else []):
-            features = [(start, Encoding(model, picture, job.adapter).finish()) for start, picture in prompt.images]
-        with timed("decoder", [job.tally]):
-            embeddings, state = model.embed(prompt.ids, features), model.new_state()
+    def finish(self) -> list[tuple[Job[Any], list[Logits]]]:
+        done = {job: own for job, own in self._jobs.items() if own.runnable and len(own.logits) == len(job.prompts)}
+        for progress in done.values():
+            progress.runnable = False
+        return [(job, progress.logits) for job, progress in done.items()]
+
+    def _answer(self, job: Job[Any], number: int) -> Logits:
+        model, prompt, generated = self.model, job.prompts[number], self._jobs[job].generated
+        ids = np.append(prompt.ids, np.array(generated, dtype=np.int64))
+        length, positions = len(ids), positions_of(prompt, len(generated))
+        with timed("vision", [job] if prompt.images else []):
+            features = [(start, VisionPass(model, picture, job.adapter).finish()) for start, picture in prompt.images]
+        with timed("decoder", [job]):
+            embeddings, state = model.embed(ids, features), model.new_state()
             state.reserve(2, length)
             source = NO_SLOT
             for start in range(0, length, self.slice_tokens):
@@ -63,15 +85,15 @@ class PlainRunner:
                     embeddings[start:end], positions[:, start:end], batch, state, job.adapter, report
                 )
                 source = target
-                self.totals.passes += 1
-        with timed("logits", [job.tally]):
-            logits: Logits = model.logits(hidden, None)[0]
-        job.tally.computed_tokens += length
-        self.totals.tokens_computed += length
-        self.totals.images_encoded += len(features)
-        self.totals.rows_projected += 1
-        return logits if prompt.labels is None else logits[list(prompt.labels)]
+                self.stats.passes += 1
+        with timed("logits", [job]):
+            logits: Logits = model.logits(hidden, None, job.adapter)[0]
+        job.stats.computed_tokens += length
+        self.stats.tokens_computed += length
+        self.stats.images_encoded += len(features)
+        self.stats.rows_projected += 1
+        return logits if job.generates else logits[list(prompt.labels or ())]
 
 
-def _report(job: Job, prompts_done: float, share: float, fraction: float) -> None:
+def _report(job: Job[Any], prompts_done: float, share: float, fraction: float) -> None:
     job.report((prompts_done + share * fraction) / len(job.prompts))

@@ -1,4 +1,4 @@
-"""Hands out the slots and rows of the model's state."""
+"""Hands out the slots of recurrent state and the rows of the KV cache."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from onelook.model.state import State
 from onelook.ops.batch import Indexes
 
 
-class Numbers:
+class FreeList:
     """Freed numbers go out again before fresh ones, so that memory is touched no further than the peak needed."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Numbers:
 class Pools:
     def __init__(self, state: State) -> None:
         self.state = state
-        self.slots, self.rows = Numbers(), Numbers()
+        self.slots, self.rows = FreeList(), FreeList()
 
     def reserve(self, slots: int, rows: int) -> None:
         """Make sure that this many more can be taken. Only this can run out of memory."""

@@ -1,233 +1,248 @@
-"""Decides what the model does next. One step is a block of the vision tower or a pass of the decoder."""
+"""Runs jobs on the prefix tree, a step at a time. A step is a block of the vision tower or a pass of the decoder."""
 
-import hashlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from itertools import islice
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 
 from onelook.checkpoint import AdapterKey
 from onelook.engine.cache import Cache
-from onelook.engine.encoding import Encoding
-from onelook.engine.jobs import Job, Totals, timed
+from onelook.engine.jobs import Job, ModelStats, timed
 from onelook.engine.pools import Pools
+from onelook.engine.priority import Priorities, Ticket, cost_of
 from onelook.engine.slices import Bounds, Slice
-from onelook.engine.tree import Node, PrefixTree, depth_first, keys_of, nodes_above
+from onelook.engine.tree import Node, PrefixTree, depth_first, nodes_above
+from onelook.engine.vision_pass import VisionPass
 from onelook.model.qwen import Logits, Model
 from onelook.prompt.images import Picture
 
-PATIENCE = 4
-"""Later, smaller jobs go ahead of a job until they add up to this many times its cost."""
 SMALLEST_SLICE = 64
+PROMPTS_AT_A_TIME = 64
+"""A request may have thousands of prompts. Others get a step after this many have gone into the tree."""
 
 
-@dataclass(eq=False)
-class Ticket:
-    """A job's place in the tree and in the queue."""
+class VisionStep(NamedTuple):
+    """The next block of the vision tower. The group is empty if the image's prompts are still being built."""
 
-    job: Job
-    bounds: Bounds
-    key: bytes
-    """The same for a retry of the request."""
-    leaves: list[Node] = field(default_factory=list)
-    """Where this round's prompts end."""
-    order: list[Node] = field(default_factory=list)
-    """The same, in the order to compute them."""
-    earlier: list[Node] = field(default_factory=list)
-    """Those of past rounds, still held."""
-    cost: float = 0
-    deadline: float = 0
-    started: bool = False
-    alone: bool = False
+    group: list[Ticket]
+    image: VisionPass
 
-    def pending(self) -> list[Node]:
-        return [node for node in nodes_above(leaf for leaf in self.order if leaf.left) if node.left]
+
+class DecoderStep(NamedTuple):
+    group: list[Ticket]
+    slice: Slice
 
 
 class Scheduler:
-    """Not thread-safe: `Worker` calls it from one thread. Work is measured in tokens of the decoder."""
+    """See `worker.Runner` for what each public method promises."""
 
     def __init__(self, model: Model, pools: Pools, bounds: Bounds, cache_size: int) -> None:
         self.model, self.bounds = model, bounds
         self.tree = PrefixTree(pools)
         self.cache = Cache(self.tree, cache_size)
-        self.totals = Totals()
-        self.jobs: dict[Job, Ticket] = {}
-        self._encodings: WeakValueDictionary[tuple[AdapterKey | None, bytes], Encoding] = WeakValueDictionary()
-        self._work_done = self._generated_at = 0.0
+        self.stats = ModelStats()
+        self._priorities = Priorities(bounds)
+        self._tickets: dict[Job[Any], Ticket] = {}
+        self._images: WeakValueDictionary[tuple[str, AdapterKey | None, bytes], VisionPass] = WeakValueDictionary()
+        """Every image that the tree, the cache or `_prefetched` holds, by tenant, adapter and digest."""
+        self._prefetched: dict[Job[Any], list[VisionPass]] = {}
 
     @property
     def cache_bytes(self) -> int:
         return self.cache.size
 
+    @property
+    def has_work(self) -> bool:
+        return any(ticket.runnable or ticket.uninserted for ticket in self._tickets.values()) or bool(self._early())
+
     def clear_cache(self) -> None:
         self.cache.clear()
 
-    def admit(self, job: Job) -> None:
-        digest = hashlib.sha256(repr(job.adapter).encode())
-        for prompt in job.prompts:
-            digest.update(keys_of(prompt).data)
-        self.jobs[job] = ticket = Ticket(job, self.bounds, digest.digest())
-        ticket.started = ticket.key in self.cache
-        self._insert(ticket)
-        job.tally.cached_tokens = sum(node.done for node in nodes_above(ticket.leaves))
-        ticket.cost = _cost(ticket.pending())
-        ticket.deadline = self._work_done + PATIENCE * ticket.cost
+    def prefetch(self, job: Job[Any], picture: Picture) -> None:
+        if job not in self._tickets:
+            self._prefetched.setdefault(job, []).append(self._image(job, picture))
 
-    def step(self) -> None:
-        for ticket in [ticket for job, ticket in self.jobs.items() if job.future.done()]:
-            self._leave(ticket, keep_marks=True, keep_all=ticket.job.token is None)
-        group, nodes = self._next_group()
-        try:
-            if nodes:
-                self._compute(group, nodes)
-        except Exception as error:
-            self._recover(group, error)
-        self._answer([ticket for ticket in self.jobs.values() if not any(leaf.left for leaf in ticket.leaves)])
-
-    def _insert(self, ticket: Ticket) -> None:
-        job = ticket.job
-        if job.token is not None:
-            ticket.leaves = ticket.order = [self.tree.extend(ticket.leaves[0], job.token)]
+    def admit(self, job: Job[Any]) -> None:
+        if job not in self._tickets:
+            key = job.tenant, job.adapter, job.digest, *(picture.digest for picture in job.pictures)
+            self._tickets[job] = Ticket(job, self.bounds, key, started=key in self.cache)
+        ticket = self._tickets[job]
+        if job.next_token is not None:
+            ticket.leaves = ticket.order = [self.tree.extend(ticket.leaves[0], job.next_token)]
+            ticket.runnable = True
+            job.stats.computed_tokens += 1
         else:
-            ticket.earlier, ticket.leaves = ticket.earlier + ticket.leaves, []
-            for prompt in job.prompts:
-                encodings = [self._encoding(picture, job.adapter) for _, picture in prompt.images]
-                ticket.leaves.append(self.tree.insert(prompt, job.adapter, encodings))
-            ticket.order = depth_first(ticket.leaves)
-        job.tally.computed_tokens += sum(node.left for node in ticket.pending())
+            ticket.earlier_leaves, ticket.leaves = ticket.earlier_leaves + ticket.leaves, []
+            ticket.uninserted = iter(job.prompts)
+            self._insert_some(ticket)
 
-    def _encoding(self, picture: Picture, adapter: AdapterKey | None) -> Encoding:
-        return self._encodings.setdefault((adapter, picture.digest), Encoding(self.model, picture, adapter))
-
-    def _next_group(self) -> tuple[list[Ticket], list[Node]]:
-        """The most urgent job, and those that fit whole in its pass, with the nodes that they wait for."""
-        # A generation holds its states until it ends, so only the earliest run.
-        parked = set([job for job in self.jobs if job.prompts[0].labels is None][self.bounds.slots :])
-        queue = sorted((x for x in self.jobs.values() if x.job not in parked), key=lambda ticket: ticket.deadline)
-        # Generations give way to prompts, but get a token after each slice's worth of other work.
-        their_turn = self._work_done - self._generated_at >= self.bounds.tokens
-        queue.sort(key=lambda ticket: (ticket.job.token is None) == their_turn)
-        if not queue:
-            return [], []
-        leader, *others = queue
-        group, nodes = [leader], dict.fromkeys(leader.pending())
-        for ticket in [] if leader.alone or not nodes else others:
-            if ticket.job.adapter == leader.job.adapter and not ticket.alone:
-                joined = nodes | dict.fromkeys(ticket.pending())
-                if _cost(list(joined)) > leader.bounds.tokens:
-                    break
-                group, nodes = [*group, ticket], joined
-        return group, list(nodes)
-
-    def _compute(self, group: list[Ticket], nodes: list[Node]) -> None:
-        for ticket in group:
-            ticket.started = True
-        generating = [ticket for ticket in group if ticket.job.token is not None]
-        encoding = next((x for node in nodes for _, x in node.images if x.features is None), None)
-        if encoding and group[0] not in generating:
-            with timed("vision", [t.job.tally for t in group if any(node.images for node in t.pending())]):
-                encoding.advance()
-            self.totals.images_encoded += encoding.features is not None
-            self._work_done += encoding.step_cost
-            self._reporter(group, {})(0)
+    def remove(self, job: Job[Any]) -> None:
+        self._prefetched.pop(job, None)
+        if (ticket := self._tickets.pop(job, None)) is None:
             return
-        if encoding:
-            nodes = [node for ticket in generating for node in ticket.pending()]
-        piece = Slice(nodes, group[0].bounds)
-        with timed("decoder", [ticket.job.tally for ticket in group]):
-            piece.run(self.model, self.tree, group[0].job.adapter, self._reporter(group, piece.counts))
-        self.totals.passes += 1
-        self.totals.tokens_computed += piece.tokens
-        self._work_done += piece.tokens
-        if generating:
-            self._generated_at = self._work_done
+        leaves = ticket.earlier_leaves + ticket.leaves
+        if job.future.cancelled() and ticket.started and not ticket.decoding:
+            self.cache.keep_marks(leaves, job.prompts[0].fixed)
+            self.cache.keep(ticket.retry_key, leaves)  # half-finished work too, for a retry to resume
+        else:
+            self.cache.drop(ticket.retry_key)
+        self.tree.release(leaves)
 
-    def _reporter(self, group: list[Ticket], counts: dict[Node, int]) -> Callable[[float], None]:
-        """Tells each job how far it is, given how far the pass over `counts` is."""
-        shares = []
-        for ticket in group:
-            nodes, total = ticket.pending(), max(ticket.cost, 1)
-            shares.append((ticket.job, 1 - _cost(nodes) / total, sum(counts.get(node, 0) for node in nodes) / total))
+    def schedule(self) -> VisionStep | DecoderStep | None:
+        if inserting := [ticket for ticket in self._tickets.values() if ticket.uninserted]:
+            self._insert_some(min(inserting, key=lambda ticket: len(ticket.job.prompts) - len(ticket.leaves)))
+        queue = self._priorities.rank(list(self._tickets.values()))
+        if not queue:
+            return VisionStep([], image) if (image := self._early()) else None
+        group, nodes = _fill_pass(queue)
+        image = next((image for node in nodes for _, image in node.images if image.features is None), None)
+        if image and not group[0].decoding:
+            return VisionStep(group, image)
+        if image:  # it is the generations' turn, and they do not wait for an image
+            group = [ticket for ticket in group if ticket.decoding]
+            nodes = [node for ticket in group for node in ticket.pending()]
+        return DecoderStep(group, Slice(nodes, group[0].bounds)) if nodes else None
 
-        def report(fraction: float) -> None:
-            for job, before, share in shares:
-                job.report(before + share * fraction)
+    def run(self, step: VisionStep | DecoderStep) -> None:
+        for ticket in step.group:
+            ticket.started = True
+        try:
+            work = self._run_vision(*step) if isinstance(step, VisionStep) else self._run_decoder(*step)
+        except Exception as error:
+            self._recover(step.group, error)
+            return
+        self._priorities.record(list(self._tickets.values()), step.group, work)
+        for ticket in step.group:
+            ticket.remaining_cost = cost_of(ticket.pending())
 
-        return report
+    def finish(self) -> list[tuple[Job[Any], list[Logits]]]:
+        done = [x for x in self._tickets.values() if x.runnable and not any(leaf.left for leaf in reversed(x.order))]
+        generations = [ticket for ticket in done if ticket.job.generates]  # they share one reading of the vocabulary
+        finished = []
+        for group in filter(None, [*([ticket] for ticket in done if not ticket.job.generates), generations]):
+            for ticket in group:
+                ticket.runnable = False
+            try:
+                with timed("logits", [ticket.job for ticket in group]):
+                    finished += self._project(group)
+                for ticket in group:
+                    if not ticket.decoding:
+                        self.cache.keep_marks(ticket.leaves, ticket.job.prompts[0].fixed)
+            except Exception as error:
+                for ticket in group:
+                    ticket.job.fail(error)
+        return finished
+
+    def _image(self, job: Job[Any], picture: Picture) -> VisionPass:
+        key = job.tenant, job.adapter, picture.digest
+        if (image := self._images.get(key)) is None:
+            image = self._images[key] = VisionPass(self.model, picture, job.adapter)
+        elif image.features is not None:
+            self.cache.keep_features(image)  # it is now the most recently used
+        return image
+
+    def _early(self) -> VisionPass | None:
+        """An image to encode while there is nothing else to do."""
+        return next((image for own in self._prefetched.values() for image in own if image.features is None), None)
+
+    def _insert_some(self, ticket: Ticket) -> None:
+        job = ticket.job
+        assert ticket.uninserted
+        try:
+            images = {picture: self._image(job, picture) for picture in job.pictures}
+            for prompt in islice(ticket.uninserted, PROMPTS_AT_A_TIME):
+                shown = [images[picture] for _, picture in prompt.images]
+                leaf = self.tree.insert(prompt, job.adapter, shown, tenant=job.tenant, continued=job.generates)
+                ticket.leaves.append(leaf)
+        except Exception as error:
+            ticket.uninserted = None
+            job.fail(error)
+            return
+        self._prefetched.pop(job, None)
+        if len(ticket.leaves) < len(job.prompts):
+            return
+        ticket.uninserted, ticket.order, ticket.runnable = None, depth_first(ticket.leaves), True
+        pending = ticket.pending()
+        ticket.remaining_cost = cost_of(pending)
+        ticket.short = ticket.remaining_cost <= self.bounds.tokens
+        job.stats.computed_tokens += sum(node.left for node in pending)
+        if not ticket.earlier_leaves:
+            ticket.first_cost = ticket.remaining_cost
+            job.stats.cached_tokens = sum(node.done for node in nodes_above(ticket.leaves))
+
+    def _run_vision(self, group: list[Ticket], image: VisionPass) -> float:
+        waiting = [ticket.job for ticket in group if any(node.images for node in ticket.pending())]
+        with timed("vision", waiting or [job for job, own in self._prefetched.items() if image in own]):
+            image.run_block()
+        if image.features is not None:
+            self.stats.images_encoded += 1
+            self.cache.keep_features(image)
+        _reporter(group, {})(0)
+        return image.block_cost
+
+    def _run_decoder(self, group: list[Ticket], piece: Slice) -> float:
+        with timed("decoder", [ticket.job for ticket in group]):
+            piece.run(self.model, self.tree, group[0].job.adapter, _reporter(group, piece.counts))
+        self.stats.passes += 1
+        self.stats.tokens_computed += piece.tokens
+        return piece.tokens
 
     def _recover(self, group: list[Ticket], error: Exception) -> None:
         """A failed step changed nothing. Find whose fault it was, and try what might cure it."""
-        leader = group[0]
-        if len(group) > 1:
+        if not group:  # the image is tried again when its prompts have come
+            self._prefetched.clear()
+        elif len(group) > 1:
             for ticket in group:
                 ticket.alone = True
-        elif _is_out_of_memory(error) and leader.bounds.tokens > SMALLEST_SLICE:
+        elif is_out_of_memory(error) and (bounds := group[0].bounds).tokens > SMALLEST_SLICE:
             self.cache.clear()
-            leader.bounds = leader.bounds._replace(
-                tokens=leader.bounds.tokens // 2, slots=leader.bounds.slots // 2 or 1
-            )
+            group[0].bounds = bounds._replace(tokens=bounds.tokens // 2, slots=bounds.slots // 2 or 1)
         else:
-            self._fail(leader, error)
+            group[0].job.fail(error)
 
-    def _answer(self, tickets: list[Ticket]) -> None:
-        """Give finished rounds their logits. Generations share one reading of the vocabulary."""
-        generating = [ticket for ticket in tickets if ticket.job.prompts[0].labels is None]
-        for group in filter(None, [*([ticket] for ticket in tickets if ticket not in generating), generating]):
-            try:
-                with timed("logits", [ticket.job.tally for ticket in group]):
-                    logits = iter(self._project(group))
-            except Exception as error:
-                for ticket in group:
-                    self._fail(ticket, error)
-            else:
-                for ticket in group:
-                    self._reply(ticket, [next(logits) for _ in ticket.leaves])
-
-    def _project(self, group: list[Ticket]) -> list[Logits]:
+    def _project(self, group: list[Ticket]) -> list[tuple[Job[Any], list[Logits]]]:
+        """The group is any number of generations, or one job whose prompts have labels."""
+        job = group[0].job
         hidden = torch.stack([leaf.hidden for ticket in group for leaf in ticket.leaves if leaf.hidden is not None])
-        labels = [prompt.labels for ticket in group for prompt in ticket.job.prompts if prompt.labels is not None]
-        self.totals.rows_projected += len(hidden)
-        if not labels:
-            return list(self.model.logits(hidden, None))
+        self.stats.rows_projected += len(hidden)
+        if job.generates:
+            rows = self.model.logits(hidden, None, job.adapter)
+            return [(ticket.job, [row]) for ticket, row in zip(group, rows, strict=True)]
+        labels = [prompt.labels or () for prompt in job.prompts]
         columns = {token: column for column, token in enumerate({token for own in labels for token in own})}
-        logits = self.model.logits(hidden, list(columns))
-        return [row[[columns[token] for token in own]] for row, own in zip(logits, labels, strict=True)]
-
-    def _reply(self, ticket: Ticket, logits: list[Logits]) -> None:
-        try:
-            finish = ticket.job.reply(logits)
-        except Exception as error:
-            self._fail(ticket, error)
-            return
-        if finish:
-            self._leave(ticket, keep_marks=True)
-            finish()
-        else:
-            self._insert(ticket)
-
-    def _fail(self, ticket: Ticket, error: Exception) -> None:
-        self._leave(ticket)
-        ticket.job.fail(error)
-
-    def _leave(self, ticket: Ticket, *, keep_marks: bool = False, keep_all: bool = False) -> None:
-        """With `keep_all`, even half-finished work stays in the cache, for a retry to resume."""
-        del self.jobs[ticket.job]
-        leaves = ticket.earlier + ticket.leaves
-        self.cache.drop(ticket.key)
-        if keep_marks:
-            self.cache.keep_marks(leaves, ticket.job.prompts[0].fixed)
-        if keep_all and ticket.started:
-            self.cache.keep(ticket.key, leaves)
-        for leaf in leaves:
-            self.tree.release(leaf)
+        logits = self.model.logits(hidden, list(columns), job.adapter)
+        return [(job, [row[[columns[token] for token in own]] for row, own in zip(logits, labels, strict=True)])]
 
 
-def _cost(nodes: Sequence[Node]) -> float:
-    return sum(node.left for node in nodes) + sum(x.cost for x in {x for node in nodes for _, x in node.images})
+def _fill_pass(queue: list[Ticket]) -> tuple[list[Ticket], list[Node]]:
+    """The most urgent ticket, and those after it that fit whole in its pass, with the nodes that they wait for."""
+    leader, *others = queue
+    group, nodes = [leader], dict.fromkeys(leader.pending())
+    for ticket in [] if leader.alone or not nodes else others:
+        if ticket.job.adapter == leader.job.adapter and not ticket.alone:
+            joined = nodes | dict.fromkeys(ticket.pending())
+            if cost_of(list(joined)) > leader.bounds.tokens:
+                break
+            group, nodes = [*group, ticket], joined
+    return group, list(nodes)
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def _reporter(group: list[Ticket], counts: dict[Node, int]) -> Callable[[float], None]:
+    """Returns a function that tells each job how far it is, given how far the pass over `counts` is."""
+    shares = []
+    for ticket in group:
+        nodes, total = ticket.pending(), max(ticket.first_cost, 1)
+        shares.append((ticket.job, 1 - cost_of(nodes) / total, sum(counts.get(node, 0) for node in nodes) / total))
+
+    def report(fraction: float) -> None:
+        for job, before, share in shares:
+            job.report(before + share * fraction)
+
+    return report
+
+
+def is_out_of_memory(error: Exception) -> bool:
     words = "can't allocate memory", "not enough memory", "out of memory"  # only CUDA has an error type for it
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words)

@@ -32,7 +32,7 @@ class Slice:
         for node in nodes:
             count = min(node.left, bounds.tokens - self.tokens)
             depths[node] = depths.get(node.parent, 0) + 1
-            slots += _goes_on(node, count) and node.slot == NO_SLOT
+            slots += _needs_state(node, count) and node.slot == NO_SLOT
             if not count or depths[node] > bounds.depth or slots > bounds.slots:
                 break
             self.counts[node] = count
@@ -43,7 +43,7 @@ class Slice:
     ) -> None:
         """All or nothing: a pass writes only to fresh slots and rows, which the tree adopts once it has succeeded."""
         pools, counts = tree.pools, self.counts
-        continued = [node for node, count in counts.items() if _goes_on(node, count)]
+        continued = [node for node, count in counts.items() if _needs_state(node, count)]
         pools.reserve(len(continued), self.tokens)
         targets = dict(zip(continued, pools.slots.take(len(continued)).tolist(), strict=True))
         fresh = {node: pools.rows.take(count) for node, count in counts.items()}
@@ -69,8 +69,7 @@ class Slice:
             pools.slots.give([node.slot] if node.done else [])
             node.done, node.rows, node.slot, node.hidden = node.done + run.length, rows[node], run.target, output
             node.trim_images()
-        for node in counts:
-            tree.tidy(node)
+        tree.free_unneeded(counts)
 
     def _forward(
         self,
@@ -81,22 +80,20 @@ class Slice:
         progress: Callable[[float], None],
     ) -> Tensor:
         spans = {node: slice(node.done, node.done + count) for node, count in self.counts.items()}
-        ids = np.concatenate([node.keys[span] for node, span in spans.items()]).clip(0)  # features cover image tokens
+        ids = np.concatenate([node.ids[span] for node, span in spans.items()])
         positions = np.concatenate([node.positions[:, span] for node, span in spans.items()], axis=1)
         embeddings = model.embed(ids, self._features(batch))
         return model.forward(embeddings, positions, batch, tree.pools.state, adapter, progress)
 
     def _features(self, batch: Batch) -> Iterator[tuple[int, Tensor]]:
+        """The parts of images that fall in this pass, each after the index of its first token in the batch."""
         for (node, count), offset in zip(self.counts.items(), batch.starts.tolist(), strict=False):
             first = node.start + node.done
-            for start, encoding in node.images:
+            for start, image in node.images:
                 if start < first + count:
-                    yield (
-                        offset + max(0, start - first),
-                        encoding.finish()[max(0, first - start) : first + count - start],
-                    )
+                    yield offset + max(0, start - first), image.finish()[max(0, first - start) : first + count - start]
 
 
-def _goes_on(node: Node, count: int) -> bool:
+def _needs_state(node: Node, count: int) -> bool:
     """Whether the state after `count` more of its tokens is needed."""
-    return count < node.left or node.marked or node.private or bool(node.children)
+    return count < node.left or node.marked or node.generated or bool(node.children)

@@ -1,10 +1,20 @@
 """The prefix tree: every prompt in flight or in the cache, with each shared token stored and computed once.
 
 Recurrent state cannot be rolled back. So a prompt can branch off anywhere among tokens that are still to be computed,
-but among computed ones only where their state was kept.
+but among computed ones only where their state was kept. These hold between any two calls:
+
+1. A node is in the tree exactly as long as somebody holds it or one of its descendants.
+2. Its computed tokens are its first `done`, and a child has computed tokens only if all of its parent's are computed.
+3. Its `slot`, if it has one, is the recurrent state after its computed tokens. It has one while it is partly computed,
+   while a child that has not begun needs it, and for as long as it lives if it is marked or generated.
+4. Its `rows` are its computed tokens' places in the KV cache. They are freed when no descendant can attend to them
+   any more, after which only its `hidden` can be reused.
+5. Every slot and row that is out of the pools belongs to exactly one node.
+6. Two tenants' prompts share no node beyond the recipe's fixed prefix, because their keys differ right after it.
 """
 
-from collections import Counter
+import hashlib
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -12,27 +22,33 @@ import numpy as np
 from torch import Tensor
 
 from onelook.checkpoint import AdapterKey
-from onelook.engine.encoding import Encoding
 from onelook.engine.pools import Pools
+from onelook.engine.vision_pass import VisionPass
 from onelook.model.positions import prompt_positions
 from onelook.ops.batch import NO_SLOT, Indexes
 from onelook.prompt.prompts import Prompt, common_length
 
+NODE_BYTES, TOKEN_BYTES = 2048, 48
+"""The tree's own memory for each node and each token, which shows beside the state of a small model."""
 _NONE = np.empty(0, dtype=np.int64)
 
 
-def keys_of(prompt: Prompt) -> Indexes:
-    """The token ids, with negative numbers from each image's digest in place of its placeholders."""
-    keys = prompt.ids.copy()
+def _keys_of(ids: Indexes, prompt: Prompt, tenant: str) -> Indexes:
+    """What prompts are matched by: the token ids, with digests mixed in that tell images and tenants apart."""
+    keys = ids.copy()
     for start, picture in prompt.images:
         keys[start : start + picture.tokens] = np.resize(
             np.frombuffer(picture.digest, np.int64) | -(2**63), picture.tokens
         )
+    salt = hashlib.sha256(tenant.encode(errors="surrogatepass")).digest()
+    keys[prompt.fixed : prompt.fixed + 1] ^= np.frombuffer(salt, np.int64, count=1)
     return keys
 
 
-def positions_of(prompt: Prompt) -> Indexes:
-    return prompt_positions(len(prompt.ids), [(start, *picture.token_grid) for start, picture in prompt.images])
+def positions_of(prompt: Prompt, generated: int = 0) -> Indexes:
+    """The rotary positions of the prompt's tokens, and of that many more after them."""
+    grids = [(start, *picture.token_grid) for start, picture in prompt.images]
+    return prompt_positions(prompt.length + generated, grids)
 
 
 @dataclass(eq=False, repr=False)
@@ -41,9 +57,11 @@ class Node:
 
     parent: "Node | None"
     start: int
+    """The index of its first token in the prompt."""
+    ids: Indexes
     keys: Indexes
     positions: Indexes
-    images: list[tuple[int, Encoding]] = field(default_factory=list)
+    images: list[tuple[int, VisionPass]] = field(default_factory=list)
     """Those among the tokens still to be computed, each after its first token's index in the prompt."""
     children: dict[int, list["Node"]] = field(default_factory=dict)
     """By first key. Several can share one, if an earlier child was computed past the point where they part."""
@@ -54,11 +72,13 @@ class Node:
     hidden: Tensor | None = None
     """The last token's hidden state, if `wanted`."""
     wanted: bool = False
+    """A prompt ends here."""
     marked: bool = False
     """Its state is kept for as long as the node lives."""
-    private: bool = False
+    generated: bool = False
     """A generation's own tokens: they grow, and no prompt shares them."""
     holders: int = 0
+    """How many jobs and cache entries hold this very node."""
 
     @property
     def end(self) -> int:
@@ -66,6 +86,7 @@ class Node:
 
     @property
     def left(self) -> int:
+        """How many of its tokens are still to be computed."""
         return len(self.keys) - self.done
 
     def path(self) -> Iterator["Node"]:
@@ -80,7 +101,7 @@ class Node:
 
     def trim_images(self) -> None:
         first = self.start + self.done
-        self.images = [(at, x) for at, x in self.images if max(at, first) < min(at + x.picture.tokens, self.end)]
+        self.images = [(at, x) for at, x in self.images if max(at, first) < min(at + x.tokens, self.end)]
 
 
 def nodes_above(leaves: Iterable[Node]) -> list[Node]:
@@ -98,57 +119,79 @@ def nodes_above(leaves: Iterable[Node]) -> list[Node]:
 
 def depth_first(leaves: Sequence[Node]) -> list[Node]:
     """Small subtrees before large ones, so that at most log₂(leaves) parents wait with their state at any time."""
-    sizes = Counter(node for leaf in leaves for node in leaf.path())
-    ranks = {node: (size, number) for number, (node, size) in enumerate(sizes.items())}
-    return sorted(leaves, key=lambda leaf: [ranks[node] for node in leaf.path()][::-1])
+    nodes = nodes_above(leaves)
+    sizes: Counter[Node | None] = Counter(leaves)
+    for node in reversed(nodes):
+        sizes[node.parent] += sizes[node]
+    children: defaultdict[Node | None, list[Node]] = defaultdict(list)
+    for node in sorted(nodes, key=lambda node: sizes[node]):
+        children[node.parent].append(node)
+    ranks: dict[Node, int] = {}
+    unvisited = children[nodes[0].parent][::-1]
+    while unvisited:
+        node = unvisited.pop()
+        ranks[node] = len(ranks)
+        unvisited += children[node][::-1]
+    return sorted(leaves, key=lambda leaf: ranks[leaf])
 
 
 class PrefixTree:
-    """A node lives for as long as somebody holds it or one of its descendants."""
+    """It has a root for each adapter, since the same tokens give other states under another adapter."""
 
     def __init__(self, pools: Pools) -> None:
         self.pools = pools
         self._roots: dict[AdapterKey | None, Node] = {}
 
-    def insert(self, prompt: Prompt, adapter: AdapterKey | None, encodings: Sequence[Encoding]) -> Node:
-        """Hold and return the node where the prompt ends."""
-        keys, continued = keys_of(prompt), prompt.labels is None
-        root = self._roots.setdefault(adapter, Node(None, 0, _NONE, _NONE))
+    def insert(
+        self,
+        prompt: Prompt,
+        adapter: AdapterKey | None,
+        images: Sequence[VisionPass],
+        *,
+        tenant: str = "",
+        continued: bool = False,
+    ) -> Node:
+        """Hold and return the node where the prompt ends. A `continued` prompt keeps its state there, for `extend`."""
+        ids = prompt.ids
+        keys = _keys_of(ids, prompt, tenant)
+        root = self._roots.setdefault(adapter, Node(None, 0, _NONE, _NONE, _NONE))
         depth, node = max(self._entries(root, keys, continued), key=lambda entry: entry[0])
         node = self._cut(node, depth)
         if depth < len(keys):
-            images = [(start, encoding) for (start, _), encoding in zip(prompt.images, encodings, strict=True)]
-            node = _attach(Node(node, depth, keys[depth:].copy(), positions_of(prompt)[:, depth:].copy(), images))
+            own = ids[depth:].copy(), keys[depth:].copy(), positions_of(prompt)[:, depth:].copy()
+            placed = [(start, image) for (start, _), image in zip(prompt.images, images, strict=True)]
+            node = _attach(Node(node, depth, *own, placed))
         node.wanted = True
-        self.hold(node)
+        self.hold([node])
         for mark in (prompt.fixed, *prompt.shared, len(keys) if continued else 0):
             self._mark(node, mark)
         return node
 
     def extend(self, leaf: Node, token: int) -> Node:
         """Add a token to a continued prompt. The hold moves to the node that is returned."""
-        key, position = np.array([token], dtype=np.int64), np.full((3, 1), leaf.positions[:, -1].max() + 1)
-        if not leaf.private:
-            return _attach(Node(leaf, leaf.end, key, position, wanted=True, private=True, holders=1))
-        leaf.keys, leaf.positions = np.append(leaf.keys, key), np.append(leaf.positions, position, axis=1)
-        leaf.hidden = None
+        ids, position = np.array([token], dtype=np.int64), np.full((3, 1), leaf.positions[:, -1].max() + 1)
+        if not leaf.generated:
+            leaf.holders -= 1
+            return _attach(Node(leaf, leaf.end, ids, ids, position, wanted=True, generated=True, holders=1))
+        leaf.ids = leaf.keys = np.append(leaf.ids, ids)
+        leaf.positions, leaf.hidden = np.append(leaf.positions, position, axis=1), None
         return leaf
 
-    def hold(self, leaf: Node) -> None:
-        for node in leaf.path():
-            node.holders += 1
+    def hold(self, leaves: Iterable[Node]) -> None:
+        for leaf in leaves:
+            leaf.holders += 1
 
-    def release(self, leaf: Node) -> None:
-        for node in leaf.path():
-            node.holders -= 1
-        self.tidy(leaf)
+    def release(self, leaves: Sequence[Node]) -> None:
+        for leaf in leaves:
+            leaf.holders -= 1
+        self.free_unneeded(leaves)
 
-    def tidy(self, leaf: Node) -> None:
-        """Free what nothing needs any more, from a node upwards."""
-        for node in leaf.path():
-            if not node.holders:
+    def free_unneeded(self, leaves: Iterable[Node]) -> None:
+        """Among these nodes and their ancestors, free the nodes, slots and rows that nothing needs any more."""
+        for node in reversed(nodes_above(leaves)):
+            if not node.holders and not node.children:
                 _detach(node)
-            elif node.left or node.private or (node.marked and node.slot != NO_SLOT):
+            elif node.left or node.generated or (node.marked and node.slot != NO_SLOT):
                 continue
             if all(child.done for child in node.offspring()):
                 self.pools.slots.give([node.slot] if node.slot != NO_SLOT else [])
@@ -164,7 +207,7 @@ class PrefixTree:
         while matched:
             parent = matched.pop()
             for node in parent.children.get(int(keys[parent.end]), []):
-                shared = 0 if node.private else common_length(node.keys, keys[node.start :])
+                shared = 0 if node.generated else common_length(node.keys, keys[node.start :])
                 depth, has_state = node.start + shared, shared == node.done and node.slot != NO_SLOT
                 if shared > node.done:
                     yield depth, node
@@ -176,6 +219,7 @@ class PrefixTree:
                     matched.append(node)
 
     def _mark(self, leaf: Node, depth: int) -> None:
+        """Keep the state at this depth above the leaf, unless it has been computed and dropped already."""
         for node in leaf.path():
             if node.start < depth <= node.end:
                 computed = node.start + node.done
@@ -189,9 +233,10 @@ class PrefixTree:
             return node
         count = depth - node.start
         _detach(node)
-        upper = Node(node.parent, node.start, node.keys[:count].copy(), node.positions[:, :count].copy(), node.images)
-        upper.done, upper.rows, upper.slot, upper.holders = node.done, node.rows, node.slot, node.holders
-        node.parent, node.start, node.keys, node.positions = upper, depth, node.keys[count:], node.positions[:, count:]
+        first = node.ids[:count].copy(), node.keys[:count].copy(), node.positions[:, :count].copy()
+        upper = Node(node.parent, node.start, *first, node.images, done=node.done, rows=node.rows, slot=node.slot)
+        node.ids, node.keys, node.positions = node.ids[count:], node.keys[count:], node.positions[:, count:]
+        node.parent, node.start = upper, depth
         node.done, node.rows, node.slot = 0, _NONE, NO_SLOT
         _attach(node)
         return _attach(upper)

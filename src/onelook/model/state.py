@@ -1,4 +1,4 @@
-"""What the decoder remembers of a prefix: slots of recurrent state, and rows of keys and values."""
+"""The decoder's state after a prefix: slots of recurrent state, and rows of the KV cache."""
 
 import torch
 from torch import Tensor
@@ -15,10 +15,11 @@ class State:
         delta_layers = len(config.layer_types) - attention_layers
         memory = config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim
         channels = 2 * config.linear_num_key_heads * config.linear_key_head_dim + memory[0] * memory[2]
+        conv_tail = config.linear_conv_kernel_dim - 1, channels
         row_shape = attention_layers, 0, config.num_key_value_heads, config.head_dim
         self.slots = (
-            torch.empty((delta_layers, 0, *memory), device=ops.device),
-            torch.empty((delta_layers, 0, config.linear_conv_kernel_dim - 1, channels), device=ops.device),
+            torch.empty((delta_layers, 0, *memory), device=ops.device, dtype=torch.float32),
+            torch.empty((delta_layers, 0, *conv_tail), device=ops.device, dtype=torch.float32),
         )
         self.rows = tuple(torch.empty(row_shape, device=ops.device, dtype=ops.dtype) for _ in range(2))
         self.slot_bytes, self.row_bytes = _entry_bytes(self.slots), _entry_bytes(self.rows)

@@ -38,7 +38,7 @@ class Decider(ABC):
         image's area for this request. `orders` averages each answer over that many orders of its options.
         """
         started, timeout = time.monotonic(), _checked(timeout)
-        future = self.submit(build_request(state, questions, cua, **_given(max_pixels=max_pixels, orders=orders)))
+        future = self.submit(build_request(state, questions, cua, max_pixels=max_pixels, orders=orders))
         try:
             return future.result(None if timeout is None else started + timeout - time.monotonic())
         except TimeoutError:
@@ -60,7 +60,7 @@ class Decider(ABC):
         try:
             async with asyncio.timeout(_checked(timeout)):
                 request = await asyncio.to_thread(
-                    build_request, state, questions, cua, **_given(max_pixels=max_pixels, orders=orders)
+                    build_request, state, questions, cua, max_pixels=max_pixels, orders=orders
                 )
                 return await asyncio.wrap_future(self.submit(request))
         except TimeoutError:
@@ -78,7 +78,3 @@ def _checked(timeout: float | None) -> float | None:
 
 def _too_late(timeout: float | None) -> TimeoutError:
     return TimeoutError(f"there was no answer within the timeout of {timeout} s")
-
-
-def _given(**options: int | None) -> dict[str, int]:
-    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,100 @@
+"""Whose turn it is. Work is measured in tokens of the decoder."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from onelook.engine.jobs import Job
+from onelook.engine.slices import Bounds
+from onelook.engine.tree import Node, nodes_above
+from onelook.prompt.prompts import Prompt
+
+PATIENCE = 4
+"""The oldest request gets a slice whenever this many slices of work have gone ahead of it."""
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A job's place in the prefix tree and in the queue."""
+
+    job: Job[Any]
+    bounds: Bounds
+    """The engine's, or smaller ones after this job ran out of memory."""
+    retry_key: object
+    """The same for a retry of the request by the same tenant."""
+    uninserted: Iterator[Prompt] | None = None
+    """This round's prompts that are not in the tree yet."""
+    leaves: list[Node] = field(default_factory=list)
+    """Where this round's prompts end."""
+    order: list[Node] = field(default_factory=list)
+    """The same leaves, in the order in which to compute them."""
+    earlier_leaves: list[Node] = field(default_factory=list)
+    """Those of past rounds, which are still held."""
+    runnable: bool = False
+    """False while its prompts are being inserted, and while its plan works on their logits."""
+    first_cost: float = 0
+    remaining_cost: float = 0
+    """As of the last step that it took part in. Other jobs may have computed some of it since."""
+    short: bool = False
+    """This round fits in one slice."""
+    started: bool = False
+    alone: bool = False
+    """It was in a pass that failed, and shares no other."""
+
+    @property
+    def decoding(self) -> bool:
+        """Whether it is a generation past its prompt, which needs one token at a time."""
+        return self.job.next_token is not None
+
+    def pending(self) -> list[Node]:
+        """The nodes that it waits for, parents first."""
+        return [node for node in nodes_above(leaf for leaf in self.order if leaf.left) if node.left]
+
+
+class Priorities:
+    """Short requests go first, then the one with the least work left. The oldest and the generations never starve."""
+
+    def __init__(self, bounds: Bounds) -> None:
+        self._bounds = bounds
+        self._ahead_of_oldest = 0.0
+        self._ahead_though_overdue = 0.0
+        """Short requests go ahead even when it is the oldest's turn, until they add up to one more slice."""
+        self._since_decoding = 0.0
+
+    def rank(self, tickets: Sequence[Ticket]) -> list[Ticket]:
+        """Given all tickets in the order of their arrival, those that may run now, the most urgent first."""
+        decoding, prefilling = self._runnable(tickets)
+        oldest = prefilling[0] if prefilling else None
+        prefilling.sort(key=lambda ticket: (not ticket.short, ticket.remaining_cost))
+        if oldest and self._overdue and (not prefilling[0].short or self._ahead_though_overdue >= self._bounds.tokens):
+            prefilling.sort(key=lambda ticket: ticket is not oldest)
+        # Generations give way to prompts, but get a token after each slice's worth of other work.
+        return decoding + prefilling if self._since_decoding >= self._bounds.tokens else prefilling + decoding
+
+    def record(self, tickets: Sequence[Ticket], group: Sequence[Ticket], work: float) -> None:
+        """Account for a step that was done for a group among these tickets."""
+        self._since_decoding = 0 if any(ticket.decoding for ticket in group) else self._since_decoding + work
+        _, prefilling = self._runnable(tickets)
+        if not prefilling:
+            self._ahead_of_oldest = self._ahead_though_overdue = 0
+        elif prefilling[0] in group:
+            self._ahead_of_oldest, self._ahead_though_overdue = max(0, self._ahead_of_oldest - PATIENCE * work), 0
+        else:
+            self._ahead_though_overdue += work * self._overdue
+            self._ahead_of_oldest += work
+
+    def _runnable(self, tickets: Sequence[Ticket]) -> tuple[list[Ticket], list[Ticket]]:
+        """Those that need a token, and those that need their prompts."""
+        # A generation holds its states until it ends, so only as many run as one pass can take.
+        parked = set([ticket for ticket in tickets if ticket.job.generates][self._bounds.slots :])
+        runnable = [ticket for ticket in tickets if ticket.runnable and ticket not in parked]
+        return [x for x in runnable if x.decoding], [x for x in runnable if not x.decoding]
+
+    @property
+    def _overdue(self) -> bool:
+        return self._ahead_of_oldest >= PATIENCE * self._bounds.tokens
+
+
+def cost_of(nodes: Sequence[Node]) -> float:
+    images = {image for node in nodes for _, image in node.images}
+    return sum(node.left for node in nodes) + sum(image.remaining_cost for image in images)

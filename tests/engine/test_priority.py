@@ -1,0 +1,76 @@
+"""A short request waits for one slice, and long ones still finish."""
+
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from onelook.engine.priority import PATIENCE, Priorities, Ticket
+from onelook.engine.slices import Bounds
+from support.engines import Pause, queue
+from support.requests import ask, text_body
+
+SLICE = 100
+
+
+class Queue:
+    """`Priorities` over requests that are only their costs."""
+
+    def __init__(self, *costs):
+        self.bounds = Bounds(SLICE, 8, 8)
+        self.priorities, self.tickets = Priorities(self.bounds), []
+        for cost in costs:
+            self.add(cost)
+
+    def add(self, cost):
+        job = SimpleNamespace(generates=False, next_token=None)
+        self.tickets.append(Ticket(job, self.bounds, None, runnable=True, remaining_cost=cost, short=cost <= SLICE))
+        return self.tickets[-1]
+
+    def step(self):
+        leader = self.priorities.rank(self.tickets)[0]
+        work = min(SLICE, leader.remaining_cost)
+        self.priorities.record(self.tickets, [leader], work)
+        leader.remaining_cost -= work
+        self.tickets = [ticket for ticket in self.tickets if ticket.remaining_cost]
+        return leader, work
+
+
+@given(
+    st.lists(st.integers(SLICE + 1, 40 * SLICE), min_size=1, max_size=12), st.integers(0, 200), st.integers(1, SLICE)
+)
+def test_a_request_that_fits_in_a_slice_waits_for_no_long_one_whenever_it_comes(costs, steps, cost):
+    waiting = Queue(*costs)
+    for _ in range(steps):
+        if waiting.tickets:
+            waiting.step()
+    short = waiting.add(cost)
+    assert waiting.step()[0] is short
+
+
+@pytest.mark.parametrize("cost", [1, SLICE, 3 * SLICE])
+def test_a_long_request_finishes_under_an_endless_stream_of_shorter_ones(cost):
+    waiting, work = Queue(), 0
+    long = waiting.add(10 * SLICE)
+    while long.remaining_cost:
+        if len(waiting.tickets) < 3:
+            waiting.add(cost)
+        work += waiting.step()[1]
+        assert work <= (PATIENCE + 2) * 10 * SLICE
+
+
+@pytest.mark.parametrize("number", [0, 11])
+def test_a_short_request_behind_twelve_long_ones_waits_for_the_pass_under_way(load, number):
+    engine, first, pause, passes = load(slice_tokens=128, cache_size=0), Pause(), Pause(0.3), []
+    short = text_body("OK", 1)
+    ask(engine, short)  # its system prompt is now cached
+    first.start(engine, text_body("0", 1))
+    long = [queue(engine, text_body(f"{i:02}" + "7" * 800, 1), pause if i == number else None) for i in range(12)]
+    first.resume.set()
+    assert pause.reached.wait(60)
+    before = engine.stats().passes
+    future = queue(engine, short, lambda fraction: fraction < 1 and passes.append(engine.stats().passes))
+    pause.resume.set()
+    assert all(each.result(60).answers for each in [future, *long])
+    assert set(passes) == {before + 1}
