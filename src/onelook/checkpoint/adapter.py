@@ -48,7 +48,7 @@ class Adapter:
 
 
 def adapter_folders(folder: Path) -> dict[AdapterKey | None, Path]:
-    """`text/` and `multimodal/`, whichever are there; or, under `None`, a lone adapter. Empty if it holds none."""
+    """The adapters in a folder: `text/` and `multimodal/` under their keys, or the folder itself under `None`."""
     nested: dict[AdapterKey | None, Path] = {m: folder / m for m in ADAPTER_KEYS if (folder / m).is_dir()}
     if not (folder / SETTINGS).exists():
         return nested if any((path / SETTINGS).exists() for path in nested.values()) else {}
@@ -89,7 +89,7 @@ def read_loras(
 
 
 def _unwrapped(name: str) -> str:
-    """Without PEFT's wrapper, and without the adapter's name, which a raw state dictionary keeps."""
+    """Strip the prefix of PEFT's wrapper, and the adapter's name that a raw state dictionary still has."""
     return name.removeprefix("base_model.model.").replace(".default.weight", ".weight")
 
 
@@ -132,7 +132,7 @@ def _shapes(settings: LoraSettings, adapted: dict[str, str], linears: Shapes) ->
 
 
 def _diagnosis(found: dict[str, TensorView], expected: Shapes, base: Shapes) -> list[str]:
-    """The likely cause, to stand before a long list of tensors."""
+    """Name the likely cause of a mismatch, to be shown before the long list of tensors that differ."""
     modules = {name.partition(".lora_")[0] for name in found if ".lora_" in name}
     not_linear = {name.removesuffix(".weight") for name in base} - linear_modules(base).keys()
     if others := sorted(modules & not_linear):

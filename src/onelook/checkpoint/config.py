@@ -108,7 +108,7 @@ def read_config(folder: Path) -> Config:
     section = ("text_config",) if "text_config" in raw else ()
     text = _flatten(raw.get("text_config", raw), where, *section)
     refuse(where, list(_unsupported(text, _TEXT_ONLY, *section)))
-    # The outer level decides where both speak, as in Transformers; the inventory then holds the weights to it.
+    # Where both levels have the tie flag, the outer one wins, as in Transformers.
     fields = {
         "text": _with_layer_types(typed(TextConfig, text, where, *section)),
         "tie_word_embeddings": raw.get("tie_word_embeddings", text.get("tie_word_embeddings", False)),
@@ -179,7 +179,7 @@ def _vision_contradictions(config: Config) -> Iterator[str]:
             f"vision_config.out_hidden_size ({vision.out_hidden_size}) differs from "
             f"the decoder's hidden_size ({config.text.hidden_size})"
         )
-    if vision.hidden_size % (4 * vision.num_heads):  # a head rotates in pairs, half by row and half by column
+    if vision.hidden_size % (4 * vision.num_heads):  # RoPE turns pairs: half by row, half by column
         yield f"vision_config.hidden_size ({vision.hidden_size}) is not a multiple of 4 × num_heads"
     if round(vision.num_position_embeddings**0.5) ** 2 != vision.num_position_embeddings:
         yield f"vision_config.num_position_embeddings ({vision.num_position_embeddings}) is not a square"

@@ -14,13 +14,14 @@ from pydantic import TypeAdapter, ValidationError
 from onelook.checkpoint.faults import BrokenCheckpointError
 from onelook.protocol.errors import CheckpointError
 
-MAX_TEXT_BYTES = 100_000_000  # the safetensors format's limit on a header; a tokenizer is a fifth of it
+MAX_TEXT_BYTES = 100_000_000
+"""The safetensors format's limit on a header. It suits the other text files too: a tokenizer takes about 20 MB."""
 T = TypeVar("T")
 
 
 def file_in(folder: Path, name: str) -> Path:
     """The regular file `name`, which must lie in `folder` or, for a snapshot of the Hub's cache, in its blobs."""
-    portable = PureWindowsPath(name)  # knows both kinds of slash, and drives
+    portable = PureWindowsPath(name)  # it knows both kinds of slash and drive letters on any system
     if portable.anchor or ".." in portable.parts or not name.isprintable():
         raise CheckpointError(f"{folder}: the file name {name!r} must be a plain relative path without '..'")
     path = folder / name
@@ -35,6 +36,7 @@ def file_in(folder: Path, name: str) -> Path:
 
 
 def _roots(folder: Path) -> list[Path]:
+    """The folders into which a checkpoint's symlinks may lead."""
     real = folder.resolve()
     repositories = [p.parent for p in real.parents if p.name == "snapshots" and p.parent.name.startswith("models--")]
     # A repository's blobs may themselves be links into a store that the whole cache shares.

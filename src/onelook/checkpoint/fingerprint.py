@@ -39,10 +39,6 @@ def fingerprints(
     return Fingerprints(model, by_precision[precision], known)
 
 
-def fingerprint(checkpoint: Checkpoint, recipe: str | None, precision: str, max_pixels: int | None) -> str:
-    return {name: value for value, name in _version_1(checkpoint, recipe, max_pixels).items()}[precision]
-
-
 def _hash_of_files(checkpoint: Checkpoint) -> bytes:
     description = {
         "config": asdict(checkpoint.config),
@@ -112,7 +108,10 @@ def _version_1_answered_alike(checkpoint: Checkpoint, recipe: str | None, calibr
 
 def _is_own_calibration(checkpoint: Checkpoint, calibration: object) -> bool:
     """Whether it holds just the temperatures of the checkpoint's `calibration.json`, and so no option biases."""
-    stored = read_optional_json(checkpoint.sources[-1].folder, "calibration.json").get("temperatures")
+    try:
+        stored = read_optional_json(checkpoint.sources[-1].folder, "calibration.json").get("temperatures")
+    except CheckpointError:
+        return False
     in_use = {name: part for name, part in calibration.items() if part} if isinstance(calibration, dict) else None
     return in_use == ({"temperatures": stored} if stored else {})
 

@@ -4,12 +4,11 @@ import logging
 import os
 import re
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
-from huggingface_hub.file_download import http_get
+from huggingface_hub.file_download import are_symlinks_supported, http_get
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers
 
@@ -111,9 +110,8 @@ def _resume(repository: CachedRepository, commit: str, name: str, file: Publishe
 def _link_or_move(blob: Path, target: Path) -> None:
     """Where there are no symlinks, as by default on Windows, the snapshot holds the only copy."""
     target.unlink(missing_ok=True)  # a link whose blob was deleted
-    if not constants.HF_HUB_DISABLE_SYMLINKS:
-        with suppress(OSError):
-            target.symlink_to(os.path.relpath(blob, target.parent))
+    if are_symlinks_supported(blob.parent):
+        target.symlink_to(os.path.relpath(blob, target.parent))
     if not target.exists():
         blob.replace(target)
 

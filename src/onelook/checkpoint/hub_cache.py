@@ -80,7 +80,10 @@ class CachedRepository:
 
 
 def needed_files(snapshot: Path, names: Collection[str]) -> Iterator[str]:
-    """Small files first. The index is read from `snapshot`, so each file must be there before the next is asked for."""
+    """Yield those of a repository's files that a model or adapter needs, the config first.
+
+    The shards' names are read from the index in `snapshot`, so fetch each file before asking for the next.
+    """
     adapters = [parent for parent in ("", *(f"{m}/" for m in adapter.ADAPTER_KEYS)) if parent + SETTINGS in names]
     if not adapters or weights.SINGLE in names or weights.INDEX in names:
         yield "config.json"

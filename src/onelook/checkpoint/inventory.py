@@ -8,7 +8,7 @@ from onelook.checkpoint.tensor_file import FLOAT_TYPES, TensorView
 
 Shapes = dict[str, tuple[int, ...]]
 
-# Each of Transformers' classes nests the same modules under other parents.
+# Transformers' model classes hold the same modules under different prefixes, which a plain name leaves off.
 _PARENTS = re.compile(r"(?:model\.|language_model\.)*")
 _TABLES = ("embed_tokens", "visual.pos_embed")
 HEAD = "lm_head"
@@ -79,7 +79,7 @@ def _attention(text: TextConfig) -> Shapes:
     queries = text.num_attention_heads * text.head_dim
     keys = (text.num_key_value_heads * text.head_dim, text.hidden_size)
     return {
-        "self_attn.q_proj.weight": (2 * queries, text.hidden_size),  # each head's query, then its gate
+        "self_attn.q_proj.weight": (2 * queries, text.hidden_size),  # holds each head's gate too
         "self_attn.k_proj.weight": keys,
         "self_attn.v_proj.weight": keys,
         "self_attn.o_proj.weight": (text.hidden_size, queries),

@@ -21,7 +21,7 @@ _CHANGE_TABLES = ("modules_to_save", "trainable_token_indices")
 _Alpha = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 T = TypeVar("T")
 
-# These describe the adapter or matter only in training. Any setting that is not here, is not computed and is
+# These settings describe the adapter or matter only in training. Any setting that is not here, is not computed and is
 # switched on gets refused, so that a newer PEFT's variants cannot pass for plain LoRA.
 _HARMLESS = {
     "auto_mapping", "base_model_name_or_path", "revision", "task_type", "peft_version", "inference_mode",

@@ -19,7 +19,8 @@ class Marker:
     recipe: Recipe | None = None
     name: Annotated[str, Field(min_length=1)] | None = None
     notice: str | None = None
-    modalities: Annotated[tuple[AdapterKey, ...], Field(min_length=1)] | None = None  # of a lone adapter
+    modalities: Annotated[tuple[AdapterKey, ...], Field(min_length=1)] | None = None
+    """What a lone adapter answers, in place of what its tensor names suggest."""
 
 
 def read_marker(folder: Path) -> Marker:

@@ -11,7 +11,10 @@ _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/mem
 
 
 def available_memory() -> int:
-    """Linux kills a process that outgrows memory and swap, or its container; other systems make room."""
+    """Linux kills a process that outgrows the free memory and swap, or its container's limit.
+
+    macOS and Windows page other programs out instead, so there the installed memory is the bound.
+    """
     memory = psutil.virtual_memory()
     if not psutil.LINUX:
         return int(memory.total)

@@ -1,4 +1,4 @@
-"""How the checkpoint wants its pixels: `preprocessor_config.json`, or the same inside `processor_config.json`."""
+"""The image settings of `preprocessor_config.json`, which newer checkpoints keep in `processor_config.json`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -65,7 +65,9 @@ def read_preprocessing(folder: Path, vision: VisionConfig) -> Preprocessing:
     refuse(where, [f"{name} is {raw[name]!r}, but this model needs {needed[name]!r}" for name in wrong])
     size = typed(dict, raw.get("size", {}), where, "size")
     area = {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")}
-    settings = typed(_Settings, area | size | raw, where)
+    fields = area | size | raw
+    limits = {name: fields[name] for name in area if isinstance(fields[name], float) and fields[name].is_integer()}
+    settings = typed(_Settings, fields | {name: int(limit) for name, limit in limits.items()}, where)  # such as 1e6
     if settings.min_pixels > settings.max_pixels:
         refuse(where, [f"the least area ({settings.min_pixels}) is above the greatest ({settings.max_pixels})"])
     return Preprocessing(settings.min_pixels, settings.max_pixels, settings.image_mean, settings.image_std)

@@ -13,7 +13,7 @@ from onelook.checkpoint.tensor_file import TensorView
 
 
 def describe(checkpoint: Checkpoint, hashes: bool = False) -> dict[str, Any]:
-    """Without `hashes`, no tensor is read."""
+    """The architecture, the tensors and the memory they need. No tensor is read unless `hashes` are asked for."""
     needed = {dtype: checkpoint.memory_needed(size) for dtype, size in BYTES_PER_WEIGHT.items()}
     return {
         "name": checkpoint.name,

@@ -36,7 +36,7 @@ MLX = "is an MLX conversion, whose norms are already shifted by one; use the ori
 
 
 class MappedFile:
-    """Holds the very file that was checked, and maps it on first use."""
+    """Stays open from the check of its header on, so that the file that is mapped later is the one that was checked."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -50,7 +50,7 @@ class MappedFile:
         try:
             status = os.fstat(self.handle.fileno())
             self._changed |= (status.st_size, status.st_mtime_ns) != (self.size, self._modified)
-        except OSError:  # a network file system has lost it
+        except OSError:  # a network file system reports a replaced file as a stale handle
             self._changed = True
         return self._changed
 
@@ -118,7 +118,7 @@ class TensorView:
         return same
 
     def _chunks(self) -> Iterator[memoryview]:
-        """The bytes, with only one chunk resident at a time."""
+        """Yield the tensor's bytes, keeping only one chunk in memory at a time."""
         for start in range(self._start, self._start + self.nbytes, _CHUNK_BYTES):
             end = min(start + _CHUNK_BYTES, self._start + self.nbytes)
             yield memoryview(self.file.map)[start:end]

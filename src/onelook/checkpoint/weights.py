@@ -14,7 +14,7 @@ INDEX = "model.safetensors.index.json"
 
 
 def read_weights(folder: Path, expected: Shapes, vision_only: bool) -> dict[str, TensorView]:
-    """The tensors in `expected` and no others, or all the faults at once."""
+    """Return exactly the tensors in `expected`, or raise one error that lists every difference."""
     stored = _read_files(folder, vision_only)
     found, faults = by_plain_name((split_prefix(view.name)[1], view) for view in stored)
     if _is_mlx(found, expected):
@@ -59,7 +59,8 @@ def refuse_other_formats(where: object, file_names: list[str]) -> None:
 
 
 def _read_files(folder: Path, vision_only: bool) -> list[TensorView]:
-    if os.path.lexists(folder / SINGLE):  # before the index, as in Transformers, which can leave a stale one behind
+    # A single file wins over an index, as in Transformers, whose saving can leave a stale index behind.
+    if os.path.lexists(folder / SINGLE):
         return list(read_tensor_file(file_in(folder, SINGLE)).values())
     if os.path.lexists(folder / INDEX):
         return _read_shards(folder, vision_only)
