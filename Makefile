@@ -2,7 +2,9 @@
 PYTHON ?= python3
 TORCH ?= auto
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
-INSTALL := $(BIN)/python -m pip install
+INSTALL := $(BIN)/python -m pip install --prefer-binary
+# The tests' processes share the cores, so OpenMP's idle threads must sleep and not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-quick lint bench test-versions test-windows test-arm
 
@@ -10,7 +12,7 @@ demo: .venv/core
 	$(BIN)/onelook demo
 
 test: .venv/dev
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-quick: .venv/dev
 	$(BIN)/python -m pytest tests/protocol
@@ -29,7 +31,7 @@ UV_TORCH ?= --torch-backend cpu
 test-versions: test-versions-lowest-direct test-versions-highest
 test-versions-%: .venv/platforms
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-$*
-	$(BIN)/uv pip install --python .venv-$* --resolution $* --only-binary :all: . $(UV_TORCH)
+	$(BIN)/uv pip install --python .venv-$* --resolution $* --only-binary :all: --no-binary onelook . $(UV_TORCH)
 	$(BIN)/uv pip install --python .venv-$* --quiet pytest hypothesis
 	$(subst .venv,.venv-$*,$(BIN))/python -m pytest tests/test_end_to_end.py
 
