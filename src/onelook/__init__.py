@@ -13,10 +13,14 @@ from onelook.protocol.errors import (
 )
 
 if TYPE_CHECKING:
+    from onelook.batch.run import run_batch
     from onelook.client import Client, connect
     from onelook.engine.engine import Engine
     from onelook.engine.generation import Generation
     from onelook.engine.loading import load
+    from onelook.measure.calibration import calibrate
+    from onelook.measure.comparison import compare
+    from onelook.measure.evaluation import evaluate
     from onelook.protocol.answers import Response
     from onelook.protocol.chat import Completion
     from onelook.protocol.image import Image
@@ -41,8 +45,12 @@ __all__ = [
     "Response",
     "Score",
     "SetupError",
+    "calibrate",
+    "compare",
     "connect",
+    "evaluate",
     "load",
+    "run_batch",
 ]
 
 # Imported on first use, so that `import onelook` costs neither PyTorch nor pydantic.
@@ -58,8 +66,12 @@ _HOMES = {
     "Noul": "protocol.questions",
     "Response": "protocol.answers",
     "Score": "protocol.questions",
+    "calibrate": "measure.calibration",
+    "compare": "measure.comparison",
     "connect": "client",
+    "evaluate": "measure.evaluation",
     "load": "engine.loading",
+    "run_batch": "batch.run",
 }
 
 

@@ -1,11 +1,10 @@
 import threading
 from concurrent.futures import Future
-from itertools import count, islice
+from itertools import count
 
 import pytest
 
-from onelook.batch.lines import Line
-from onelook.batch.window import answer_lines
+from onelook.batch.window import answer_in_order
 from onelook.protocol.errors import ModelError, RequestError, SetupError
 
 
@@ -16,36 +15,32 @@ def finished(value):
 
 
 def test_results_keep_their_order_when_they_finish_in_reverse():
-    futures = [Future() for _ in range(4)]
-    all_started = threading.Barrier(4, lambda: [futures[n].set_result(n) for n in (3, 2, 1, 0)], timeout=60)
+    futures, received = [Future() for _ in range(4)], {}
 
     def submit(number):
-        all_started.wait()
+        if number == 3:
+            threading.Thread(target=lambda: [futures[n].set_result(n) for n in (3, 2, 1, 0)]).start()
         return futures[number]
 
-    results = answer_lines((Line(n, n, n) for n in range(4)), submit, 4)
-    assert [(line.index, result) for line, result in results] == [(n, n) for n in range(4)]
+    answer_in_order(((n, n) for n in range(4)), submit, received.__setitem__, 4)
+    assert list(received.items()) == [(n, n) for n in range(4)]
 
 
-def test_it_reads_no_further_ahead_than_the_window_and_abandons_the_rest():
-    numbers, pending = count(), []
+def test_an_interrupt_keeps_what_finished_behind_a_slow_request_and_cancels_the_rest():
+    class Interrupted(Future):
+        def result(self):
+            raise KeyboardInterrupt
 
-    def submit(number):
-        if number < 100:
-            return finished(number)
-        pending.append(future := Future())
-        return future
-
-    results = answer_lines((Line(n, n, n) for n in numbers), submit, 8)
-    assert [result for _, result in islice(results, 100)] == list(range(100))
-    assert next(numbers) == 107
-    results.close()
-    assert all(future.cancelled() for future in pending)
+    futures, received, numbers = [finished(0), Interrupted(), finished(2), Future(), finished(4)], {}, count()
+    with pytest.raises(KeyboardInterrupt):
+        answer_in_order(((n, n) for n in numbers), futures.__getitem__, received.__setitem__, 4)
+    assert received == {0: 0, 2: 2, 4: 4}
+    assert next(numbers) == 5
+    assert futures[1].cancelled() and futures[3].cancelled()
 
 
-def test_only_a_lines_own_errors_are_results():
-    outcomes = [RequestError("bad"), ModelError("failed"), "fine", SetupError("gone")]
-    results = answer_lines((Line(n, n, n) for n in range(4)), lambda n: finished(outcomes[n]), 2)
-    assert [result for _, result in islice(results, 3)] == outcomes[:3]
+def test_only_a_requests_own_errors_are_results():
+    outcomes, received = [RequestError("bad"), ModelError("failed"), "fine", SetupError("gone")], {}
     with pytest.raises(SetupError):
-        next(results)
+        answer_in_order(((n, n) for n in range(4)), lambda n: finished(outcomes[n]), received.__setitem__, 2)
+    assert list(received.values()) == outcomes[:3]

@@ -4,10 +4,9 @@ import sys
 
 import pytest
 
-from onelook.cli.client import Client
 from onelook.protocol.errors import SetupError
 from onelook.protocol.wire import parse_request
-from support.batches import read_lines, run, screen_line, text_lines, write_lines
+from support.batches import read_lines, read_rows, run, screen_line, text_lines, write_lines, write_shot
 from support.checkpoints import write_checkpoint
 from support.servers import serving, url, wait_until
 
@@ -67,7 +66,7 @@ def test_a_killed_run_resumes_to_the_answers_of_a_whole_one(tmp_path, checkpoint
         process.kill()
     done = out.read_bytes().count(b"\n")
     assert 0 < done < 150
-    assert f"already has {done} of 150 lines" in run(*command).stderr
+    assert f"already has {done} of 150 answers" in run(*command).stderr
     assert run("batch", source, tmp_path / "whole", *flags(checkpoint)).exit_code == 0
     resumed, whole = read_lines(out), read_lines(tmp_path / "whole")
     assert [record["id"] for record in resumed] == [f"r{n}" for n in range(150)]
@@ -79,36 +78,18 @@ def test_only_the_same_weights_and_settings_resume_wherever_they_run(tmp_path, c
     assert run("batch", source, out, "--url", address).exit_code == 0
     first = write_lines(out, out.read_bytes().splitlines()[:1]).read_bytes()
     retrained = write_checkpoint(tmp_path / "retrained", seed=99)
-    for other in (flags(checkpoint, adapter=retrained), [*flags(checkpoint), "--max-pixels", 4096]):
-        assert "another model" in str(run("batch", source, out, *other).exception)
+    for other, cause in (
+        (flags(checkpoint, adapter=retrained), "another model"),
+        ([*flags(checkpoint), "--max-pixels", 4096], "--max-pixels"),
+    ):
+        assert cause in str(run("batch", source, out, *other).exception)
         assert out.read_bytes() == first
     assert run("batch", source, out, *flags(checkpoint)).exit_code == 0
     assert len(read_lines(out)) == 3
 
 
-def test_a_lost_request_is_sent_again_and_a_lost_server_stops_the_run(tmp_path, address, monkeypatch):
-    decide, lost = Client.decide, {"window 1": 2, "window 3": 99}
-
-    def flaky(client, request):
-        if lost.get(request.state):
-            lost[request.state] -= 1
-            raise SetupError("no answer")
-        return decide(client, request)
-
-    monkeypatch.setattr(Client, "decide", flaky)
-    monkeypatch.setattr("onelook.cli.many.RETRY_SECONDS", (0, 0))
-    command = ["batch", write_lines(tmp_path / "in", text_lines(5)), tmp_path / "out", "--url", address]
-    assert isinstance(run(*command).exception, SetupError)
-    assert len(read_lines(tmp_path / "out")) == 3
-    lost.clear()
-    assert run(*command).exit_code == 0
-    assert [record["id"] for record in read_lines(tmp_path / "out") if "answers" in record] == [
-        f"r{n}" for n in range(5)
-    ]
-
-
 def test_a_log_gets_progress_and_time_left(tmp_path, address, monkeypatch):
-    monkeypatch.setattr("onelook.cli.many._LOG_SECONDS", 0)
+    monkeypatch.setattr("onelook.cli.batch_progress._LOG_SECONDS", 0)
     result = run("batch", write_lines(tmp_path / "in", text_lines(2)), tmp_path / "out", "--url", address)
     assert "Answering 2 of 2" in result.stderr
     assert "0:00:00 left" in result.stderr
@@ -119,3 +100,38 @@ def test_the_input_is_never_the_output(tmp_path):
     source = write_lines(tmp_path / "in", text_lines(1))
     assert "not written by onelook batch" in str(run("batch", source, source).exception)
     assert json.loads(source.read_bytes()) == text_lines(1)[0]
+
+
+def test_asked_questions_are_named_by_their_words_so_labels_never_pass_to_another(tmp_path, address):
+    shots, sheet = [write_shot(tmp_path / f"{n}.png", n) for n in range(2)], tmp_path / "out.csv"
+    assert run("batch", *shots, sheet, "--ask", "Is it dark?", "--url", address).exit_code == 0
+    assert (
+        run("batch", tmp_path, sheet, "--ask", "Save it", "--option", "A", "--option", "B", "--url", address).exit_code
+        == 0
+    )
+    rows = read_rows(sheet)
+    assert [row["file"] for row in rows] == ["0.png", "1.png"]
+    assert all(row["is_it_dark"] in ("yes", "no") and row["save_it"] in ("A", "B") for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["0.png", "1.png", "--ask", "Dark?"], "the last name is the output's"),
+        ([".", "out.csv"], "--questions FILE.json or --ask"),
+        ([".", "out.xlsx", "--ask", "Dark?"], "workbook"),
+        (["empty", "out.csv", "--ask", "Dark?"], "holds no images"),
+        (["missing", "out.csv", "--ask", "Dark?"], "missing does not exist"),
+        ([".", "missing/out.csv", "--ask", "Dark?"], "the folder missing does not exist"),
+        ([".", "empty", "--ask", "Dark?"], "empty is a folder"),
+        (["in", "out.csv", "--ask", "Dark?"], "has its own questions"),
+        ([".", "out.csv", "--ask", "Dark?", "--questions", "in"], "not both"),
+    ],
+)
+def test_a_slip_on_the_command_line_is_named_before_a_model_loads(tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("onelook.load", None)
+    write_shot(tmp_path / "0.png", 0), write_shot(tmp_path / "1.png", 1), write_lines(tmp_path / "in", text_lines(1))
+    (tmp_path / "empty").mkdir()
+    error = run("batch", *arguments).exception
+    assert isinstance(error, SetupError) and cause in str(error)

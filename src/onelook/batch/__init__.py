@@ -1,1 +1,7 @@
-"""Files of many requests, one a line: reading them, keeping the model busy, and output that can be resumed."""
+"""Many requests at once: files of requests and folders of screenshots in, resumable answers and sheets out.
+
+`onelook.run_batch` is the entry point, and `run.py` shows a run from start to end.
+"""
+
+IN_FLIGHT = 32
+"""How many requests are at work at once, unless the caller says otherwise."""

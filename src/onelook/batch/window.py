@@ -1,54 +1,62 @@
-"""Keeping a bounded number of lines in flight, and handing their results back in order."""
+"""Keeping a bounded number of requests in flight, and handing their results back in order."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import TypeVar
 
-from onelook.batch.lines import Line
+from onelook.batch import IN_FLIGHT
 from onelook.protocol.answers import Response
 from onelook.protocol.errors import ModelError, RequestError
 from onelook.protocol.request import Request
 
-_WORKERS = 4  # each may hold one image at full size
-
-Submit = Callable[[Request], Future[Response]]
 Result = Response | RequestError | ModelError
+Tag = TypeVar("Tag")
 
 
-def answer_lines(lines: Iterable[Line], submit: Submit, in_flight: int) -> Generator[tuple[Line, Result], None, None]:
-    """An error that is a line's own is its result. Any other, such as a server that has gone, ends the run.
+def answer_in_order(
+    requests: Iterable[tuple[Tag, Request | RequestError]],
+    submit: Callable[[Request], Future[Response]],
+    receive: Callable[[Tag, Result], None],
+    in_flight: int = IN_FLIGHT,
+) -> None:
+    """An error that is a request's own is its result. Any other, such as a server that has gone, ends the run.
 
-    `submit` runs on a few threads, since an engine decodes images in it. Closing the generator abandons the rest.
+    When the run ends early, answers that had finished behind a slower request are still received.
     """
-    window: deque[tuple[Line, Future[Future[Response]]]] = deque()
-    workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="onelook-batch")
+    window: deque[tuple[Tag, Future[Response]]] = deque()
 
-    def oldest() -> tuple[Line, Result]:
+    def receive_oldest() -> None:
         result = _result(window[0][1])
-        return window.popleft()[0], result
+        receive(window.popleft()[0], result)
 
     try:
-        for line in lines:
-            window.append((line, workers.submit(_start, line, submit)))
-            if len(window) == in_flight:
-                yield oldest()
+        for tag, request in requests:
+            window.append((tag, _start(request, submit)))
+            while window and (len(window) >= in_flight or window[0][1].done()):
+                receive_oldest()
         while window:
-            yield oldest()
+            receive_oldest()
     finally:
-        workers.shutdown(cancel_futures=True)
-        for _, started in window:
-            if not (started.cancelled() or started.exception()):
-                started.result().cancel()
+        abandoned = [future.cancel() or not future.done() for _, future in window]
+        for (tag, future), is_abandoned in zip(window, abandoned, strict=True):
+            if not (is_abandoned or future.exception()):
+                receive(tag, future.result())
 
 
-def _start(line: Line, submit: Submit) -> Future[Response]:
-    if isinstance(line.request, RequestError):
-        raise line.request
-    return submit(line.request)
-
-
-def _result(started: Future[Future[Response]]) -> Result:
+def _start(request: Request | RequestError, submit: Callable[[Request], Future[Response]]) -> Future[Response]:
     try:
-        return started.result().result()
+        if isinstance(request, RequestError):
+            raise request
+        return submit(request)
+    except RequestError as error:
+        refused: Future[Response] = Future()
+        refused.set_exception(error)
+        return refused
+
+
+def _result(future: Future[Response]) -> Result:
+    try:
+        return future.result()
     except (RequestError, ModelError) as error:
-        return error.with_traceback(None)  # whose frames would hold the line's images until a collection
+        return error.with_traceback(None)  # the traceback's frames would keep the request's images in memory

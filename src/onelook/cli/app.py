@@ -9,6 +9,7 @@ import typer
 import onelook
 from onelook.cli.batch import batch
 from onelook.cli.bench import bench
+from onelook.cli.calibrate import calibrate
 from onelook.cli.decide import decide
 from onelook.cli.demo import demo
 from onelook.cli.evaluate import evaluate
@@ -28,6 +29,7 @@ app.command()(serve)
 app.command()(mcp)
 app.command()(batch)
 app.command("eval")(evaluate)
+app.command()(calibrate)
 app.command()(bench)
 app.command()(parity)
 app.command()(inspect)

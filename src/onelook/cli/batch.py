@@ -1,63 +1,74 @@
 """`onelook batch`."""
 
-from contextlib import closing
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from onelook.cli.many import IN_FLIGHT, Faults, InFlightFlag, KeyFlag, UrlFlag, open_target, showing_progress
-from onelook.cli.options import ModelOptions, with_model_options
-from onelook.cli.terminal import say
-from onelook.protocol.errors import OnelookError
+from onelook.batch import IN_FLIGHT
+from onelook.cli.batch_options import Asking, InFlightFlag
+from onelook.cli.batch_progress import showing_progress
+from onelook.cli.options import AllowFolderFlag, KeyFlag, ModelOptions, OrdersFlag, UrlFlag, with_model_options
+from onelook.cli.request_files import questions_from_flags
+from onelook.cli.terminal import printable, say
+from onelook.protocol.errors import OnelookError, SetupError
 
 if TYPE_CHECKING:
-    from onelook.batch.output import AnswerFile
+    from onelook.batch.screenshots import Questions
+
+
+def _flag(text: str, metavar: str = "TEXT") -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel="Questions about screenshots", show_default=False)
 
 
 @with_model_options
 def batch(
     options: ModelOptions,
-    source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="One /v1/systemone body a line.")],
-    destination: Annotated[Path, typer.Argument(metavar="OUT.jsonl", help="One answer a line, in the same order.")],
+    sources: Annotated[
+        list[Path],
+        typer.Argument(metavar="FOLDER|IMAGE...|IN.jsonl", help="Screenshots, or one /v1/systemone body a line."),
+    ],
+    output: Annotated[Path, typer.Argument(metavar="OUT.csv|OUT.jsonl", help="A sheet, or one answer a line.")],
+    questions: Annotated[Path | None, _flag("The `questions` object of a request.", "FILE.json")] = None,
+    ask: Annotated[list[str] | None, _flag("A goal or question. Repeat it for more. Alone: yes or no.")] = None,
+    option: Annotated[list[str] | None, _flag("An option to choose among. Repeat it.")] = None,
+    level: Annotated[list[str] | None, _flag("A level of a score, lowest first. Repeat it.")] = None,
+    orders: OrdersFlag = None,
+    allow_folder: AllowFolderFlag = None,
     url: UrlFlag = None,
     api_key: KeyFlag = None,
     in_flight: InFlightFlag = IN_FLIGHT,
 ) -> None:
-    """Answer a file of requests. After an interruption, the same command goes on where it stopped."""
-    from onelook.batch.lines import RequestFile
-    from onelook.batch.output import AnswerFile
-    from onelook.batch.window import answer_lines
+    """Answer a folder of screenshots or a file of requests. A rerun asks only what is new, changed or unfinished."""
+    from onelook.batch.run import Batch
 
-    requests, faults = RequestFile(source), Faults()
-    answers = AnswerFile(destination, requests)
-    with answers.locked():
-        done = _check_earlier_work(answers, requests.count, faults)
-        with (
-            open_target(options, url, api_key) as target,
-            answers.appending(target.model) as writer,
-            closing(answer_lines(answers.rest, target.submit, in_flight)) as results,
-            showing_progress("Answering", done, requests.count) as advance,
-        ):
-            if done:
-                say(f"{destination} already has {done:,} of {requests.count:,} lines.")
-            for line, result in results:
-                writer.write(line, result)
-                if isinstance(result, Exception):
-                    faults.add(line, result)
-                advance()
-    if faults.count:
-        raise OnelookError(f"{faults.count:,} of {requests.count:,} lines failed: see their `error` in {destination}")
-    say(f"{requests.count:,} line{'s are' if requests.count > 1 else ' is'} answered in {destination}.")
+    asked = _questions(questions, ask or [], option or [], level or [])
+    with (
+        showing_progress() as callbacks,
+        Batch(sources, output, asked, allow_folder or [], callbacks) as prepared,
+        Asking(options, url, api_key, orders, in_flight).open() as engine,
+    ):
+        result = prepared.run(engine, orders, in_flight)
+    noun = ("line" if asked is None else "screenshot") + "s" * (result.count > 1)
+    if failed := len(result.failures):
+        raise OnelookError(
+            f"{failed:,} of {result.count:,} {noun} failed: see their `error` in {prepared.answers_path}"
+        )
+    say(printable(f"{result.count:,} {noun} {'are' if result.count > 1 else 'is'} answered in {output}."))
 
 
-def _check_earlier_work(answers: "AnswerFile", total: int, faults: Faults) -> int:
-    """How many lines are done. Their failures count again, so that the status is that of the whole file."""
-    done = 0
-    with showing_progress("Checking", 0, total) as advance:
-        for line, result in answers.recorded():
-            done += 1
-            if isinstance(result, Exception):
-                faults.add(line, result)
-            advance()
-    return done
+def _questions(file: Path | None, asks: list[str], options: list[str], levels: list[str]) -> "Questions | None":
+    from onelook.batch.screenshots import read_questions
+
+    if not (asks or options or levels):
+        return read_questions(file) if file else None
+    if file:
+        raise SetupError("give --questions or --ask, but not both")
+    # An id comes from the words, not from the place, so that a column's labels never pass to another question.
+    named: dict[str, Any] = {}
+    for question in questions_from_flags(asks, options, levels).values():
+        name = "_".join(re.findall(r"\w+", question["instructions"].casefold())) or "answer"
+        if named.setdefault(name, question) is not question:
+            raise SetupError(f"two questions would share the id {name}: name them yourself, with --questions")
+    return named

@@ -1,39 +1,49 @@
-"""Accuracy and calibration of a set of verdicts."""
+"""How often answers are right, and how well their probabilities say so."""
 
 import heapq
-import math
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist, fmean
+from typing import TYPE_CHECKING, Any
 
-from onelook.measure.labels import Verdict
+import numpy as np
 
-BINS = 10
+from onelook.batch.items import Failure
+from onelook.batch.labels import outcome_names
+from onelook.batch.run import PathName
+from onelook.measure import metrics
+from onelook.measure.dataset import Examples
+from onelook.measure.examples import load_examples
+from onelook.measure.metrics import Accuracy, Bin, Flags, Floats, accuracy_of
+from onelook.measure.recalibration import recalibrated
+from onelook.measure.threshold import Threshold, check_target, find_threshold
+from onelook.protocol.answers import NoulAnswer
+from onelook.protocol.calibration import Calibration
+from onelook.protocol.outcomes import Outcome, likeliest, outcomes
+
+if TYPE_CHECKING:
+    from onelook.client import Client
+    from onelook.engine.engine import Engine
+
 THRESHOLDS = (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999)
-_Z = NormalDist().inv_cdf(0.975)
+MISTAKES = 10
 
 
-@dataclass(frozen=True)
-class Accuracy:
-    """`low` and `high` bound Wilson's 95% interval, which stays honest near 100% and on few answers."""
+@dataclass(slots=True)
+class ScoredAnswer:
+    """One labelled question. `probability` is that of `answer`, the likeliest outcome."""
 
-    count: int
-    right: int
-    value: float
-    low: float
-    high: float
-
-
-@dataclass(frozen=True)
-class Bin:
-    """The answers whose probability is above `above` and at most `up_to`. `probability` is their mean."""
-
-    above: float
-    up_to: float
+    line: int
+    id: Any
+    question: str
+    answer: Outcome
+    expected: tuple[Outcome, ...]
     probability: float
-    accuracy: Accuracy
+    confidence: float
+
+    @property
+    def right(self) -> bool:
+        return self.answer in self.expected
 
 
 @dataclass(frozen=True)
@@ -47,53 +57,103 @@ class Cut:
 
 @dataclass(frozen=True)
 class Evaluation:
+    lines: int
+    failed_lines: int
     accuracy: Accuracy
     calibration_error: float
-    """The gap between probability and accuracy in each bin, weighted by the bin's share of the answers."""
     brier_score: float
     reliability: list[Bin]
     by_confidence: list[Cut]
     by_probability: list[Cut]
     by_question: dict[str, Accuracy]
-    mistakes: list[Verdict]
+    confusion: dict[str, dict[str, dict[str, int]]]
+    """Counts by question id, then by the label, then by the answer."""
+    thresholds: dict[str, Threshold]
+    """By question id, if there is a target."""
+    mistakes: list[ScoredAnswer]
+    failures: list[Failure]
+    notes: list[str]
 
 
-def evaluate(verdicts: Sequence[Verdict], mistakes: int) -> Evaluation:
-    """There must be at least one verdict."""
-    bins, total = _bins(verdicts), len(verdicts)
-    by_question = defaultdict(list)
-    for verdict in verdicts:
-        by_question[verdict.question].append(verdict)
+def evaluate(
+    labels: PathName,
+    answers: PathName | None = None,
+    *,
+    engine: "Engine | Client | None" = None,
+    target: float | None = None,
+    calibration: PathName | Calibration | None = None,
+    mistakes: int = MISTAKES,
+    allowed: Sequence[PathName] = (),
+) -> Evaluation:
+    """What `onelook eval` does. `labels` is a sheet, or a file of requests with their `answers` or an `engine`."""
+    if target is not None:
+        check_target(target)
+    found = load_examples(labels, answers, engine, allowed)
+    return score(found if calibration is None else recalibrated(found, calibration), target, mistakes)
+
+
+def score(found: Examples, target: float | None = None, mistakes: int = MISTAKES) -> Evaluation:
+    found.check_labelled()
+    scored, keys, confusion = [], [], defaultdict[str, Counter[tuple[str, str]]](Counter)
+    orders: dict[str, dict[str, None]] = defaultdict(dict)
+    for key, each, names, cell in _scored_answers(found):
+        scored.append(each)
+        keys.append(key)
+        confusion[each.question][cell] += 1
+        orders[each.question] |= dict.fromkeys(names)
+    right = np.array([each.right for each in scored])
+    probabilities = np.array([each.probability for each in scored])
+    groups = defaultdict(list)
+    for index, each in enumerate(scored):
+        groups[each.question].append(index)
+    thresholds = {}
+    if target is not None:
+        for name, own in groups.items():
+            distinct = list({keys[index]: index for index in own}.values())  # a repeated request is no new evidence
+            thresholds[name] = find_threshold(probabilities[distinct], right[distinct], target)
     return Evaluation(
-        accuracy=accuracy(verdicts),
-        calibration_error=sum(abs(b.probability - b.accuracy.value) * b.accuracy.count for b in bins) / total,
-        brier_score=fmean((verdict.probability - verdict.right) ** 2 for verdict in verdicts),
-        reliability=bins,
-        by_confidence=[_cut(t, (v for v in verdicts if v.confidence >= t), total) for t in THRESHOLDS],
-        by_probability=[_cut(t, (v for v in verdicts if v.probability >= t), total) for t in THRESHOLDS],
-        by_question={name: accuracy(own) for name, own in by_question.items()},
-        mistakes=heapq.nlargest(mistakes, (v for v in verdicts if not v.right), key=lambda v: v.confidence),
+        lines=found.count,
+        failed_lines=len(found.failures),
+        accuracy=accuracy_of(right),
+        calibration_error=metrics.calibration_error(probabilities, right),
+        brier_score=metrics.brier_score(probabilities, right),
+        reliability=metrics.reliability(probabilities, right),
+        by_confidence=_cuts(np.array([each.confidence for each in scored]), right),
+        by_probability=_cuts(probabilities, right),
+        by_question={name: accuracy_of(right[own]) for name, own in groups.items()},
+        confusion={name: _nested(counts, list(orders[name])) for name, counts in confusion.items()},
+        thresholds=thresholds,
+        mistakes=heapq.nlargest(mistakes, (each for each in scored if not each.right), lambda each: each.confidence),
+        failures=found.failures,
+        notes=found.notes,
     )
 
 
-def accuracy(verdicts: Sequence[Verdict]) -> Accuracy:
-    count, right = len(verdicts), sum(verdict.right for verdict in verdicts)
-    middle = (right + _Z**2 / 2) / (count + _Z**2)
-    half = _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4) / (count + _Z**2)
-    value = right / count
-    return Accuracy(count, right, value, min(value, max(0, middle - half)), max(value, min(1, middle + half)))
+def _scored_answers(found: Examples) -> Iterator[tuple[str, ScoredAnswer, list[str], tuple[str, str]]]:
+    """Each with its request's key, the names of its outcomes, and its cell in the confusion table."""
+    for example in found.examples:
+        for name, label in example.labels.items():
+            answer, question = example.answers[name], example.questions[name]
+            (outcome, probability), possible, names = likeliest(answer), outcomes(question), outcome_names(question)
+            # A noul has no confidence of its own, so it gets that of a choice between two options.
+            confidence = 2 * probability - 1 if isinstance(answer, NoulAnswer) else answer.confidence
+            expected, given = tuple(possible[position] for position in label), possible.index(outcome)
+            each = ScoredAnswer(example.line, example.id, name, outcome, expected, probability, confidence)
+            yield example.key, each, names, (names[given if given in label else label[0]], names[given])
 
 
-def _bins(verdicts: Sequence[Verdict]) -> list[Bin]:
-    edges, groups = [index / BINS for index in range(1, BINS)], defaultdict(list)
-    for verdict in verdicts:
-        groups[bisect_left(edges, verdict.probability)].append(verdict)
+def _cuts(values: Floats, right: Flags) -> list[Cut]:
+    kept = [right[values >= threshold] for threshold in THRESHOLDS]
     return [
-        Bin(index / BINS, (index + 1) / BINS, fmean(verdict.probability for verdict in own), accuracy(own))
-        for index, own in sorted(groups.items())
+        Cut(threshold, len(own) / len(right), accuracy_of(own) if len(own) else None)
+        for threshold, own in zip(THRESHOLDS, kept, strict=True)
     ]
 
 
-def _cut(threshold: float, verdicts: Iterable[Verdict], total: int) -> Cut:
-    kept = list(verdicts)
-    return Cut(threshold, len(kept) / total, accuracy(kept) if kept else None)
+def _nested(counts: Counter[tuple[str, str]], order: list[str]) -> dict[str, dict[str, int]]:
+    """Each outcome that occurs has a row, in the order of the question's options. Counts of zero are left out."""
+    rank, occurring = {name: index for index, name in enumerate(order)}, {name for cell in counts for name in cell}
+    table: dict[str, dict[str, int]] = {name: {} for name in order if name in occurring}
+    for label, answer in sorted(counts, key=lambda cell: rank[cell[1]]):
+        table[label][answer] = counts[label, answer]
+    return table

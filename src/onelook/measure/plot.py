@@ -1,75 +1,69 @@
 """An evaluation as a picture: the reliability diagram, and accuracy against coverage."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from PIL import Image, ImageDraw, ImageFont
+from onelook.batch.files import check_folder
+from onelook.batch.run import PathName
+from onelook.measure.evaluation import Evaluation
+from onelook.measure.extras import import_extra
+from onelook.measure.metrics import Accuracy
+from onelook.protocol.errors import SetupError
 
-from onelook.measure.evaluation import Accuracy, Evaluation
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
-_SIDE, _MARGIN = 1200, 240  # of a panel, at twice the saved size, since Pillow does not smooth lines
-_INK, _GRID, _GUIDE, _DATA = "#222222", "#e4e4e4", "#999999", "#1f6fd0"
-
-
-def save_plot(evaluation: Evaluation, path: Path) -> None:
-    picture = Image.new("RGB", (2 * (_SIDE + 2 * _MARGIN), _SIDE + 2 * _MARGIN), "white")
-    draw = ImageDraw.Draw(picture)
-    _reliability(_Panel(draw, _MARGIN, floor=0), evaluation)
-    lowest = min(cut.accuracy.low for cut in evaluation.by_confidence if cut.accuracy)
-    floor = max(level for level in (0, 0.5, 0.75, 0.9, 0.95) if level <= lowest)
-    _coverage(_Panel(draw, _SIDE + 3 * _MARGIN, floor), evaluation)
-    picture.reduce(2).save(path, "PNG")
+_SUFFIXES = (".png", ".svg", ".pdf")
+_ROOM_FOR_A_LABEL = 0.07
 
 
-class _Panel:
-    """Shares from 0 to 1 across, and accuracy from `floor` to 1 upwards."""
-
-    def __init__(self, draw: ImageDraw.ImageDraw, left: int, floor: float) -> None:
-        self._draw, self._left, self._floor = draw, left, floor
-
-    def frame(self, title: str, across: str, note: str) -> None:
-        for step in range(6):
-            x, y = step / 5, self._floor + (1 - self._floor) * step / 5
-            self.line([(x, self._floor), (x, 1)], _GRID)
-            self.line([(0, y), (1, y)], _GRID)
-            self.text(f"{x:.0%}", (x, self._floor), (0, 45))
-            self.text(f"{y:.0%}", (0, y), (-70, 0))
-        self.text(title, (0.5, 1), (0, -150), size=52)
-        self.text("Accuracy", (0, 1), (-70, -65))
-        self.text(across, (0.5, self._floor), (0, 110))
-        self.text(note, (0.5, self._floor), (0, 175), _GUIDE)
-
-    def line(self, points: list[tuple[float, float]], colour: str) -> None:
-        self._draw.line([self._place(*point) for point in points], colour, 4)
-
-    def point(self, x: float, accuracy: Accuracy, label: str) -> None:
-        self.line([(x, accuracy.low), (x, accuracy.high)], _DATA)
-        self._draw.circle(self._place(x, accuracy.value), 12, _DATA)
-        self.text(label, (x, accuracy.high), (0, -26), _DATA, size=30)
-
-    def text(
-        self, words: str, point: tuple[float, float], shift: tuple[int, int], colour: str = _INK, size: int = 38
-    ) -> None:
-        x, y = self._place(*point)
-        self._draw.text((x + shift[0], y + shift[1]), words, colour, ImageFont.load_default(size), anchor="mm")
-
-    def _place(self, x: float, y: float) -> tuple[float, float]:
-        return self._left + x * _SIDE, _MARGIN + (1 - y) / (1 - self._floor) * _SIDE
+def check_plot(path: Path) -> None:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise SetupError(f"the plot's name must end in {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}")
+    check_folder(path)
+    import_extra("matplotlib", "plot", "--plot")
 
 
-def _reliability(panel: _Panel, evaluation: Evaluation) -> None:
+def save_plot(evaluation: Evaluation, path: PathName) -> None:
+    check_plot(Path(path))
+    from matplotlib.figure import Figure  # not pyplot, which would look for a display
+    from matplotlib.ticker import PercentFormatter
+
+    figure = Figure(figsize=(12, 5.5), dpi=140, layout="constrained")
+    left, right = figure.add_subplot(1, 2, 1), figure.add_subplot(1, 2, 2)
+    _reliability(left, evaluation)
+    _coverage(right, evaluation)
+    for axes in (left, right):
+        axes.set(ylabel="Accuracy, with its 95% interval", xlim=(-0.03, 1.03))
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(alpha=0.3)
+    figure.savefig(path)
+
+
+def _reliability(axes: "Axes", evaluation: Evaluation) -> None:
     title = f"Reliability: calibration error {evaluation.calibration_error:.1%}"
-    panel.frame(title, "Probability of the answer", "Bins with their sizes and 95% intervals. Grey: calibrated.")
-    panel.line([(0, 0), (1, 1)], _GUIDE)
-    for each in evaluation.reliability:
-        panel.point(each.probability, each.accuracy, f"{each.accuracy.count:,}")
+    axes.set(title=title, xlabel="Probability of the answer, in bins labelled with their sizes")
+    axes.plot([0, 1], [0, 1], color="grey", linestyle="--", label="Calibrated")
+    axes.legend(loc="lower right")
+    _points(axes, [(each.probability, each.accuracy, f"{each.accuracy.count:,}") for each in evaluation.reliability])
 
 
-def _coverage(panel: _Panel, evaluation: Evaluation) -> None:
-    panel.frame("Accuracy against coverage", "Share of answers acted on", "Confidence thresholds, with 95% intervals.")
-    points = [(cut.coverage, cut.accuracy, cut.threshold) for cut in evaluation.by_confidence if cut.accuracy]
-    panel.line([(x, accuracy.value) for x, accuracy, _ in points], _DATA)
-    labelled = 2.0
-    for x, accuracy, threshold in points:
-        has_room = labelled - x > 0.07
-        panel.point(x, accuracy, f"{threshold:g}" if has_room else "")
-        labelled = x if has_room else labelled
+def _coverage(axes: "Axes", evaluation: Evaluation) -> None:
+    axes.set(title="Accuracy against coverage", xlabel="Share of answers acted on, labelled with confidence thresholds")
+    points, last_labelled = [], 2.0
+    for cut in evaluation.by_confidence:
+        if cut.accuracy:
+            has_room = last_labelled - cut.coverage > _ROOM_FOR_A_LABEL
+            points.append((cut.coverage, cut.accuracy, f"{cut.threshold:g}" if has_room else ""))
+            last_labelled = cut.coverage if has_room else last_labelled
+    _points(axes, points, "o-")
+
+
+def _points(axes: "Axes", points: Sequence[tuple[float, Accuracy, str]], style: str = "o") -> None:
+    across, accuracies, _ = zip(*points, strict=True)
+    bars = [[each.value - each.low for each in accuracies], [each.high - each.value for each in accuracies]]
+    axes.errorbar(across, [each.value for each in accuracies], bars, fmt=style, capsize=3)
+    for x, accuracy, label in points:
+        axes.annotate(label, (x, accuracy.high), xytext=(0, 4), textcoords="offset points", ha="center", size=8)

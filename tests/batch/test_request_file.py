@@ -2,8 +2,12 @@ import json
 
 import pytest
 
-from onelook.batch.lines import RequestFile
+from onelook import Image, Noul
+from onelook.batch.items import request_key
+from onelook.batch.request_file import RequestFile
+from onelook.batch.screenshots import Screenshots
 from onelook.protocol.errors import RequestError, SetupError
+from onelook.protocol.request import build_request
 from support.batches import text_lines, write_lines
 
 LINES = [json.dumps(line | {"state": "é\u2028\x85 中"}, ensure_ascii=False) for line in text_lines(3)]
@@ -25,9 +29,10 @@ def test_a_file_as_people_save_it_is_the_same_input(tmp_path, text):
     clean = RequestFile(write_lines(tmp_path / "clean", [line.encode() for line in LINES]))
     (tmp_path / "saved").write_bytes(text.encode())
     saved = RequestFile(tmp_path / "saved")
-    assert (saved.count, saved.digest) == (3, clean.digest)
-    assert [(x.index, x.id, x.request) for x in saved] == [(x.index, x.id, x.request) for x in clean]
-    assert next(iter(saved)).request.state == "é\u2028\x85 中"
+    entries = [(item.id, item.key, request) for item, request in saved]
+    assert entries == [(item.id, item.key, request) for item, request in clean]
+    assert [request.state for _, _, request in entries] == ["é\u2028\x85 中"] * 3
+    assert [saved.read_at(line.position)[0].id for line in saved.lines()] == ["r0", "r1", "r2"]
 
 
 @pytest.mark.parametrize(
@@ -43,11 +48,12 @@ def test_a_file_as_people_save_it_is_the_same_input(tmp_path, text):
     ],
 )
 def test_a_bad_line_costs_only_itself(tmp_path, monkeypatch, bad, cause):
-    monkeypatch.setattr("onelook.batch.lines.MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr("onelook.batch.request_file.MAX_BODY_BYTES", 1000)
     first, last = text_lines(2)
     lines = list(RequestFile(write_lines(tmp_path / "in", [first, b"", bad, last])))
-    assert [(x.number, isinstance(x.request, RequestError)) for x in lines] == [(1, False), (3, True), (4, False)]
-    assert cause in str(lines[1].request)
+    assert [item.line for item, _ in lines] == [1, 3, 4]
+    assert [isinstance(request, RequestError) for _, request in lines] == [False, True, False]
+    assert cause in str(lines[1][1])
 
 
 @pytest.mark.parametrize(
@@ -63,3 +69,21 @@ def test_a_file_of_the_wrong_kind_is_refused_whole(tmp_path, content, cause):
     (tmp_path / "in").write_bytes(content)
     with pytest.raises(SetupError, match=cause):
         RequestFile(tmp_path / "in")
+
+
+def test_keys_stay_what_users_have_stored(tmp_path):
+    (tmp_path / "a.png").write_bytes(b"the key does not decode it")
+    questions = {"q": {"type": "noul", "instructions": "Open?"}}
+    lines = [{"state": "é", "questions": questions}, {"questions": questions, "state": {"image": {"path": "a.png"}}}]
+    keys = [item.key for item, _ in RequestFile(write_lines(tmp_path / "in", lines))]
+    assert keys == ["25a2869137b5f9d4.abc3932c9ec58f04", "4895c17ec8666923.7e22895fcfab2ead"]
+    assert [item.key for item, _ in Screenshots([tmp_path], questions, tmp_path / "out")] == keys[1:]
+
+
+def test_a_key_follows_where_each_image_stands_and_which_part_of_it_is_seen():
+    def key(first=b"a", second=b"b", region=None):
+        state = {"before": Image(first, region=region), "after": Image(second)}
+        return request_key(build_request(state, {"q": Noul(instructions="Changed?")}))
+
+    assert key() == key()
+    assert len({key(), key(b"b", b"a"), key(b"ab", b"b"), key(b"a", b"bb"), key(region=(0, 0, 5, 5))}) == 5
