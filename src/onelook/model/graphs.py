@@ -25,10 +25,10 @@ from onelook.ops.layouts import upload
 
 TOKEN_BUCKETS: Sequence[int] = (16, 32, *range(64, 512, 64), *range(512, 2049, 128))
 IMAGE_BUCKETS: Sequence[int] = range(64, 1025, 64)
-"""In tokens too. Beyond the last bucket the GPU works for longer than the launches take, so no graph is needed."""
+"""Sizes in image tokens. Beyond the last, the GPU works for longer than the launches take, so no graph is needed."""
 MAX_RUNS = 64
 MAX_CONTEXTS = 2**19
-"""Tokens in the contexts of all runs of a pass."""
+"""The most tokens that the contexts of a graphed pass's runs may hold together."""
 
 Replays = dict[tuple[AdapterKey | None, int], Work]
 _log = logging.getLogger("onelook")
@@ -84,7 +84,7 @@ class GraphedModel(Model):
         return super().forward(embeddings, positions, placed, state, adapter, progress)
 
     def _tensor(self, indexes: Indexes) -> Tensor:
-        """Without waiting for the GPU, which may still be at work on the image."""
+        """Uploads without waiting for the GPU, which may still be at work on the image."""
         return upload(indexes, self.ops.device)
 
 

@@ -61,7 +61,7 @@ def faults(ops: Ops, plain: Ops, sizes: Sizes) -> Iterator[tuple[str, str]]:
 
 
 def close(ours: Tensor, expected: Tensor, tolerance: float) -> bool:
-    """Row by row, so that one wrong token cannot hide among right ones. NaN is never close."""
+    """Compares row by row, so that one wrong token cannot hide among right ones. NaN is never close."""
     ours, expected = (x.to(expected.device, torch.float32).flatten(1) for x in (ours, expected))
     lengths = expected.norm(dim=1)
     return bool(((ours - expected).norm(dim=1) <= tolerance * lengths.maximum(lengths.mean())).all())
@@ -103,7 +103,7 @@ class Inputs:
 
 
 def _tree(long_run: int) -> Batch:
-    """Under a cached prefix, a run shorter than the convolution, a long one and two leaves; and a new prompt."""
+    """Under a cached prefix lie a run shorter than the convolution, a long run and two leaves. A new prompt follows."""
     rows = np.random.default_rng(0).permutation(long_run + _SPARE_ROWS)
     short, long = _CACHED_TOKENS + 2, _CACHED_TOKENS + 2 + long_run
     runs = (

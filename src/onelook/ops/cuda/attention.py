@@ -23,7 +23,7 @@ def attend(queries: Tensor, cache: KeyValues, batch: PlacedBatch, tuning: Tuning
 
 
 def attend_all(queries: Tensor, keys: Tensor, values: Tensor, count: Tensor) -> Tensor:
-    """Among the first `count` patches, a number on the device. The other rows of the result hold anything."""
+    """Attention among the first `count` patches, which is a number on the device. Later rows are left unwritten."""
     patches, heads, size = queries.shape
     out, rows = queries.new_empty(queries.shape), 128 if size <= 64 else 64
     _attend_patches[triton.cdiv(patches, rows), heads](
@@ -38,12 +38,12 @@ def _log2_scale(size: int) -> float:
 
 
 @triton.jit
-def _fold(scores, values, peak, mass, total):
+def _online_softmax(scores, values, row_max, row_sum, total):
     """Add a block of keys to a running softmax in base 2. Each query must see a key in its first block."""
-    higher = tl.maximum(peak, tl.max(scores, 1))
-    weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-    total = tl.dot(weights.to(values.dtype), values, total * shrink[:, None])
-    return higher, mass * shrink + tl.sum(weights, 1), total
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+    total = tl.dot(weights.to(values.dtype), values, total * rescale[:, None])
+    return new_max, row_sum * rescale + tl.sum(weights, 1), total
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def _attend_runs(
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr,
     WIDTH: tl.constexpr, CHUNK: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """One head of one chunk."""
+    """Each program attends from one head of one chunk of a run to that run's context."""
     head, chunk = tl.program_id(0), chunks + 4 * tl.program_id(1)
     length = tl.load(chunk + 1).to(tl.int32)
     if length == 0:
@@ -62,7 +62,7 @@ def _attend_runs(
     step, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, WIDTH)[None, :]
     place, inside = ((tl.load(chunk) + step) * HEADS + head) * SIZE + column, (step < length) & (column < SIZE)
     q = tl.load(queries + place, inside, 0.0)
-    peak, mass = tl.full((CHUNK,), float("-inf"), tl.float32), tl.full((CHUNK,), 0.0, tl.float32)
+    row_max, row_sum = tl.full((CHUNK,), float("-inf"), tl.float32), tl.full((CHUNK,), 0.0, tl.float32)
     total = tl.full((CHUNK, WIDTH), 0.0, tl.float32)
     for start in range(0, before + length, KEYS):
         key = start + tl.arange(0, KEYS)
@@ -71,8 +71,8 @@ def _attend_runs(
         present = (key[:, None] < before + length) & (column < SIZE)
         scores = tl.dot(q, tl.trans(tl.load(keys + at, present, 0.0))) * scale
         scores = tl.where(key[None, :] <= before + step, scores, float("-inf"))
-        peak, mass, total = _fold(scores, tl.load(values + at, present, 0.0), peak, mass, total)
-    tl.store(out + place, total / mass[:, None], inside)
+        row_max, row_sum, total = _online_softmax(scores, tl.load(values + at, present, 0.0), row_max, row_sum, total)
+    tl.store(out + place, total / row_sum[:, None], inside)
 
 
 @triton.jit
@@ -80,12 +80,12 @@ def _attend_patches(
     queries, keys, values, count, out, scale, value_stride, value_head_stride,
     HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """One head of one block of patches."""
+    """Each program attends from one head of one block of patches to all the patches."""
     patches, head = tl.load(count).to(tl.int32), tl.program_id(1)
     patch, column = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, WIDTH)[None, :]
     place, inside = (patch * HEADS + head) * SIZE + column, (patch < patches) & (column < SIZE)
     q = tl.load(queries + place, inside, 0.0)
-    peak, mass = tl.full((ROWS,), float("-inf"), tl.float32), tl.full((ROWS,), 0.0, tl.float32)
+    row_max, row_sum = tl.full((ROWS,), float("-inf"), tl.float32), tl.full((ROWS,), 0.0, tl.float32)
     total = tl.full((ROWS, WIDTH), 0.0, tl.float32)
     for start in range(0, patches, KEYS):
         key = start + tl.arange(0, KEYS)
@@ -93,5 +93,5 @@ def _attend_patches(
         k = tl.load(keys + (key[:, None] * HEADS + head) * SIZE + column, present, 0.0)
         v = tl.load(values + key[:, None] * value_stride + head * value_head_stride + column, present, 0.0)
         scores = tl.where(key[None, :] < patches, tl.dot(q, tl.trans(k)) * scale, float("-inf"))
-        peak, mass, total = _fold(scores, v, peak, mass, total)
-    tl.store(out + place, total / mass[:, None], inside)
+        row_max, row_sum, total = _online_softmax(scores, v, row_max, row_sum, total)
+    tl.store(out + place, total / row_sum[:, None], inside)

@@ -1,4 +1,4 @@
-"""The CUDA ops. Products and GELU are PyTorch's, which are single kernels already."""
+"""The CUDA ops. Matmuls and GELU are PyTorch's, which are single kernels already."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -17,7 +17,7 @@ from onelook.ops.delta_rule import L2_EPS
 from onelook.ops.interface import DeltaState, DeltaWeights
 
 _STATE_COLUMNS = 32
-"""For one program: the 4B's 32 heads of 128 make 128 programs, about one for each multiprocessor."""
+"""The columns of a state that one program owns. The 4B then has 128 programs, about one for each multiprocessor."""
 
 
 def delta_net(
@@ -79,13 +79,13 @@ def _convolve(
 
 @triton.jit
 def _softplus(x):
-    small = tl.exp(-tl.abs(x))  # adding it to one would round a slow decay away
+    small = tl.exp(-tl.abs(x))  # A tiny one takes the series of log1p: adding it to one would round a slow decay away.
     return tl.maximum(x, 0.0) + tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
 
 
 @triton.jit
 def _inverse(lower, SIZE: tl.constexpr):
-    """Of one plus a strictly lower triangle, by joining diagonal blocks in pairs.
+    """The inverse of the identity plus the strictly lower triangle `lower`, by joining diagonal blocks in pairs.
 
     The shorter series in powers of `lower` loses every digit when a chunk's keys are alike, as on a blank screen.
     """
@@ -108,8 +108,9 @@ def _solve(
     """All that one head of one chunk can compute without the state before it.
 
     `solved` turns the tokens' errors against that state into their updates, and `attended` turns updates into outputs.
-    `remainder` is what rounding took from `solved`: on repeated tokens that adds up to a tenth of the state.
-    Queries and keys stay as they are: their lengths go into those two and into `factors`, with the decay.
+    `remainder` is what rounding to BF16 took from `solved`. Without it, the error on repeated tokens would grow to a
+    tenth of the state. Queries and keys are not normalised in memory: their inverse lengths, and the decay, are
+    multiplied into `solved`, `attended` and the four `factors` of each token.
     """
     head, chunk = tl.program_id(0), chunks + 4 * tl.program_id(1)
     length = tl.load(chunk + 1)
@@ -153,7 +154,7 @@ def _scan(
     KEY_SIZE: tl.constexpr, KEY_WIDTH: tl.constexpr, CHUNK: tl.constexpr,
     VALUE_SIZE: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The state stays in float32. Products take a rounded copy of it."""
+    """Walks the runs in order, carrying the state in float32. The matmuls take a rounded copy of it."""
     dtype: tl.constexpr = out.dtype.element_ty
     head = tl.program_id(1)
     step, key = tl.arange(0, CHUNK)[:, None], tl.arange(0, KEY_WIDTH)

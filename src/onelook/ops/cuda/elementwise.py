@@ -10,7 +10,7 @@ from onelook.ops.interface import Norm, Rotation
 
 
 def add_norm(residual: Tensor, update: Tensor | None, norm: Norm, out: Tensor) -> Tensor:
-    """The rows of `out` may have gaps between them."""
+    """`Ops.add_norm` into `out`, whose rows may have gaps between them."""
     tokens, size = residual.shape
     rows = rows_for(block(size))
     strides = residual.stride(0), 0 if update is None else update.stride(0), out.stride(0)
@@ -71,7 +71,7 @@ def logits(hidden: Tensor, weight: Tensor) -> Tensor:
 
 
 def head_strides(x: Tensor) -> tuple[int, int]:
-    """Between tokens and between heads. PyTorch gives a dimension of one any stride, which would compile anew."""
+    """The strides between tokens and between heads. A lone head's is arbitrary, and a new value would compile anew."""
     return x.stride(0), x.stride(1) if x.shape[1] > 1 else 0
 
 

@@ -14,7 +14,7 @@ from onelook.ops.interface import Ops
 Work = Callable[[], None]
 Variant = TypeVar("Variant", bound=Hashable)
 _TOLERANCE = 5e-3
-"""Both sides run the same kernels at the same sizes."""
+"""It can be tight, because a replay runs the same kernels at the same sizes as the uncaptured pass."""
 
 
 @runtime_checkable
@@ -27,7 +27,7 @@ class Recordable(Ops, Protocol):
 
     @property
     def pads_patches(self) -> bool:
-        """Whether `first_patches` works."""
+        """Whether `attend_all` can leave out padding, as `first_patches` asks."""
 
     def first_patches(self, count: Tensor) -> AbstractContextManager[None]:
         """Inside, `attend_all` takes the patches from `count` on as padding. It is a number on the device."""
@@ -50,7 +50,7 @@ class Recorder:
         work()
         graph = torch.cuda.CUDAGraph()
         capture = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
-        with torch.cuda.stream(self._stream), capture:  # alone, a capture that fails stays on its stream
+        with torch.cuda.stream(self._stream), capture:  # A failed capture would not restore the stream by itself.
             work()
         return partial(self._replay, graph)
 

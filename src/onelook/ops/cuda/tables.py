@@ -49,7 +49,7 @@ class Tables(NamedTuple):
     chunks: Tensor
     """`[chunks, 4]`: first token, length (0 if unused), start in `contexts`, and the number of tokens before it."""
     final_chunks: Tensor
-    """The same for `Batch.final`."""
+    """The chunks of `Batch.final`, in the same form."""
     outputs: Tensor
     contexts: Tensor
 
@@ -60,7 +60,7 @@ class PlacedBatch(Batch):
 
     tables: Tables
     pools: Sequence[int]
-    """What `tables.addresses` holds."""
+    """The host's copy of the addresses in `tables.addresses`."""
 
     def address(self, pool: Tensor) -> Tensor:
         """The cell that says where this layer's pool lies when the kernel runs."""
@@ -87,7 +87,7 @@ class Layout:
         self._tables = Tables(**{name: self._buffer[span] for name, span in self._spans.items()})
 
     def part(self, capacity: Capacity) -> "Layout":
-        """Smaller tables in the same memory."""
+        """A layout of smaller tables in the same memory."""
         return Layout(capacity, self._pool_count, self._buffer.device, self._buffer)
 
     def place(self, batch: Batch, pools: Sequence[int]) -> PlacedBatch:
@@ -107,7 +107,7 @@ def place(batch: Batch, pools: Sequence[int], device: torch.device) -> PlacedBat
 
 
 def addresses(*pools: Tensor) -> list[int]:
-    """Of each layer of contiguous `[layers, …]` pools. An empty one is at 0."""
+    """The address of each layer of these contiguous `[layers, …]` pools. An empty pool's is 0."""
     return [
         pool.data_ptr() + layer * pool.stride(0) * pool.element_size() if pool.numel() else 0
         for pool in pools
@@ -116,7 +116,7 @@ def addresses(*pools: Tensor) -> list[int]:
 
 
 def _staging(values: Indexes, device: torch.device) -> Tensor:
-    """In memory that the device can copy from while the host goes on. PyTorch keeps it until the copy has run."""
+    """The values in pinned memory, which the device can copy in the background. PyTorch keeps it until it has."""
     tensor = torch.from_numpy(values)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 

@@ -7,7 +7,7 @@ _VALUES_A_PROGRAM = 4096
 
 class Tuning(NamedTuple):
     key_block: int
-    """Keys that the decoder's attention takes at a time."""
+    """How many keys the decoder's attention takes at a time."""
     scan_stages: int
     scan_warps: int
 
@@ -20,10 +20,10 @@ def tuning_for(capability: tuple[int, int]) -> Tuning:
 
 
 def block(size: int) -> int:
-    """The power of two that covers it. Products need at least 16."""
+    """The power of two that covers `size`, and at least the 16 that Triton's matmul needs."""
     return max(16, 1 << (size - 1).bit_length())
 
 
 def rows_for(width: int) -> int:
-    """Rows of this block width for one program."""
+    """How many rows of this width one program takes."""
     return max(1, _VALUES_A_PROGRAM // width)
