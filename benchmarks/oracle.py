@@ -27,7 +27,6 @@ class Oracle:
     def __init__(self, base: Path, adapter: Path | None = None, dtype: str = "float32", device: str = "cpu") -> None:
         self.base, self.adapter, self.dtype, self.device = Path(base), adapter and Path(adapter), dtype, device
         self.tokenizer = Qwen2Tokenizer.from_pretrained(base)  # Cua's pinned Transformers picks this class.
-        self._processor = Processor(self.tokenizer, self.base)
         self._references: dict[str, Reference] = {}
 
     def probabilities(self, body: Body, *, reuse: bool = False) -> dict[str, dict[str, float]]:
@@ -66,6 +65,10 @@ class Oracle:
     def model(self, modality: str) -> Any:
         """Transformers' model for "text" or "multimodal"."""
         return self._reference(modality).model
+
+    @property
+    def _processor(self) -> Processor:
+        return Processor(self.tokenizer, self.base)
 
     def _reference(self, modality: str) -> Reference:
         if modality not in self._references:

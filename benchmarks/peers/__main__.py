@@ -69,7 +69,8 @@ def markdown(contests: Sequence[Contest], args: argparse.Namespace) -> Iterator[
     main, environment = contests[0], machine.environment("cpu")
     first = main.ours[0].turns[0]
     versions = ", ".join([f"onelook {environment['onelook']}", *(PEERS[name] for name in args.peers if name in PEERS)])
-    yield f"{environment['processor']}, {args.threads} threads, {len(main.ours[0].turns)} rounds. {versions}."
+    rounds = len(main.ours[0].turns)
+    yield f"Processor: {environment['processor']}. Threads: {args.threads}. Rounds: {rounds}. Versions: {versions}."
     counts = (f"`{x}` {first.computed_tokens[x]:,} of {first.prompt_tokens[x]:,}" for x in first.prompt_tokens)
     yield f"Prompt tokens that onelook computes: {', '.join(counts)}."
     yield from map(report.contest_table, contests)

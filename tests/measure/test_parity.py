@@ -135,6 +135,13 @@ def test_where_we_differ_on_purpose_is_no_failure(options, recipe):
     assert [(x.passed, x.token_ids) for x in report.decisions] == [(True, None), (True, True), (True, True)]
 
 
+def test_a_requests_own_settings_and_a_calibration_reach_the_reference(options, tmp_path):
+    (tmp_path / "calibration.json").write_text(json.dumps({"version": 1, "temperatures": {"choice": 3}}))
+    image, question = Image(noise(size=(300, 200)), region=(10, 20, 250, 190)), Choice(criteria=["a", "b", "c"])
+    request = build_request(image, {"q": question}, max_pixels=96 * 96, orders=2)
+    assert check_parity(options | {"calibration": tmp_path / "calibration.json"}, {"request": request}).passed
+
+
 def judged(ours, runner_up):
     logits = np.zeros(20, dtype=np.float32)
     logits[[1, 2]] = 5, runner_up
