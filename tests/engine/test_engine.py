@@ -11,7 +11,7 @@ from onelook.engine import loading
 from onelook.model import decoder, vision
 from onelook.protocol.wire import parse_request
 from support.engines import Pause, held, queue
-from support.requests import ask, choice, image_body, largest_error, noise, text_body
+from support.requests import ask, choice, image_body, largest_error, noise, probabilities, text_body
 
 
 def counts(engine):
@@ -48,6 +48,15 @@ def test_distinct_tokens_are_limited_exactly(load):
     assert ask(load(max_request_tokens=distinct), body).answers
     with pytest.raises(onelook.RequestError, match=f"limit of {distinct - 1:,} distinct tokens"):
         ask(load(max_request_tokens=distinct - 1), body)
+
+
+def test_many_questions_in_two_rounds_hold_few_states(load, monkeypatch):
+    body = {"state": "Menu", "questions": {f"q{i}": choice(f"Step {i}", *map(str, range(27))) for i in range(30)}}
+    expected = probabilities(ask(load(), body))
+    monkeypatch.setattr(loading, "SLICE_STATE_BYTES", 0)  # leaves room for eight at a time
+    engine = load(cache_size=0)
+    assert largest_error(ask(engine, body), expected) < 1e-4
+    assert engine._worker.runner.tree.pools.slots.peak <= 8 * 3
 
 
 def test_a_huge_text_is_refused(engine):

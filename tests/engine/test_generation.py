@@ -93,6 +93,16 @@ def test_a_crowd_of_generations_takes_turns_in_bounded_memory(load, monkeypatch)
     assert engine._worker.runner.tree.pools.slots.peak <= 8 * 3
 
 
+def test_long_generations_take_turns_in_a_bounded_kv_cache(load, monkeypatch):
+    monkeypatch.setattr("onelook.engine.priority.GENERATION_TOKENS", 120)
+    dictate(monkeypatch, [1])
+    engine, brake = load(cache_size=0, warm_up=False), Brake(monkeypatch)
+    streams = [engine.generate(str(number) * 50, raw=True, max_tokens=4) for number in range(8)]
+    brake.allow()
+    assert [len(stream.result().token_ids) for stream in streams] == [4] * 8
+    assert engine._worker.runner.tree.pools.rows.peak <= 120
+
+
 def test_a_decision_does_not_wait_for_a_generation(engine, oracle, monkeypatch):
     brake, body = Brake(monkeypatch), image_body(seed=77)
     stream = engine.generate("Count", max_tokens=24)

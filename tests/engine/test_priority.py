@@ -32,7 +32,7 @@ class Queue:
         leader = self.priorities.rank(self.tickets)[0]
         work = min(SLICE, leader.remaining_cost)
         self.priorities.record(self.tickets, [leader], work)
-        leader.remaining_cost -= work
+        leader.remaining_cost, leader.started = leader.remaining_cost - work, True
         self.tickets = [ticket for ticket in self.tickets if ticket.remaining_cost]
         return leader, work
 
@@ -58,6 +58,14 @@ def test_a_long_request_finishes_under_an_endless_stream_of_shorter_ones(cost):
             waiting.add(cost)
         work += waiting.step()[1]
         assert work <= (PATIENCE + 2) * 10 * SLICE
+
+
+def test_ever_smaller_arrivals_leave_few_requests_half_done():
+    waiting = Queue()
+    for slices in range(256, 128, -2):
+        waiting.add(slices * SLICE)
+        waiting.step()
+    assert sum(ticket.started for ticket in waiting.tickets) <= 3
 
 
 @pytest.mark.parametrize("number", [0, 11])

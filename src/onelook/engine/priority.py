@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from onelook.engine.jobs import Job
@@ -11,6 +12,8 @@ from onelook.prompt.prompts import Prompt
 
 PATIENCE = 4
 """The oldest request gets a slice whenever this many slices of work have gone ahead of it."""
+GENERATION_TOKENS = 131_072
+"""Later generations wait while the earlier ones have this many tokens in the KV cache, which is 4 GiB on the 4B."""
 
 
 @dataclass(eq=False)
@@ -38,6 +41,8 @@ class Ticket:
     short: bool = False
     """This round fits in one slice."""
     started: bool = False
+    marks: set[Node] = field(default_factory=set)
+    """The nodes above its leaves that keep their state for as long as it holds them."""
     alone: bool = False
     """It was in a pass that failed, and shares no other."""
 
@@ -45,6 +50,11 @@ class Ticket:
     def decoding(self) -> bool:
         """Whether it is a generation past its prompt, which needs one token at a time."""
         return self.job.next_token is not None
+
+    @property
+    def urgency(self) -> tuple[bool, float]:
+        """The smallest goes first. An interrupted request holds states, so only one of half its size interrupts it."""
+        return not self.short, self.remaining_cost / (2 if self.started else 1)
 
     def pending(self) -> list[Node]:
         """The nodes that it waits for, parents first."""
@@ -65,7 +75,7 @@ class Priorities:
         """Given all tickets in the order of their arrival, those that may run now, the most urgent first."""
         decoding, prefilling = self._runnable(tickets)
         oldest = prefilling[0] if prefilling else None
-        prefilling.sort(key=lambda ticket: (not ticket.short, ticket.remaining_cost))
+        prefilling.sort(key=lambda ticket: ticket.urgency)
         if oldest and self._overdue and (not prefilling[0].short or self._ahead_though_overdue >= self._bounds.tokens):
             prefilling.sort(key=lambda ticket: ticket is not oldest)
         # Generations give way to prompts, but get a token after each slice's worth of other work.
@@ -85,8 +95,11 @@ class Priorities:
 
     def _runnable(self, tickets: Sequence[Ticket]) -> tuple[list[Ticket], list[Ticket]]:
         """Those that need a token, and those that need their prompts."""
-        # A generation holds its states until it ends, so only as many run as one pass can take.
-        parked = set([ticket for ticket in tickets if ticket.job.generates][self._bounds.slots :])
+        # A generation holds its states until it ends, so only the earliest run: as many as fit in a pass and in memory.
+        generations = [ticket for ticket in tickets if ticket.job.generates]
+        totals = accumulate(sum(leaf.end for leaf in ticket.leaves) for ticket in generations)
+        fitting = sum(total <= GENERATION_TOKENS for total in totals)
+        parked = set(generations[max(1, min(fitting, self._bounds.slots)) :])
         runnable = [ticket for ticket in tickets if ticket.runnable and ticket not in parked]
         return [x for x in runnable if x.decoding], [x for x in runnable if not x.decoding]
 

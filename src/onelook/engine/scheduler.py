@@ -1,6 +1,7 @@
 """Runs jobs on the prefix tree, a step at a time. A step is a block of the vision tower or a pass of the decoder."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -154,8 +155,11 @@ class Scheduler:
             images = {picture: self._image(job, picture) for picture in job.pictures}
             for prompt in islice(ticket.uninserted, PROMPTS_AT_A_TIME):
                 shown = [images[picture] for _, picture in prompt.images]
+                if len(ticket.marks) >= self.bounds.slots:  # a state for each of 400 questions would take 20 GB
+                    prompt = replace(prompt, shared=())
                 leaf = self.tree.insert(prompt, job.adapter, shown, tenant=job.tenant, continued=job.generates)
                 ticket.leaves.append(leaf)
+                ticket.marks.update(node for node in leaf.path() if node.marked)
         except Exception as error:
             ticket.uninserted = None
             job.fail(error)
