@@ -2,8 +2,9 @@
 
 import pytest
 
+from onelook.engine.options import LoadOptions
 from onelook.protocol.errors import SetupError
-from onelook.server.ray_app.launch import Fleet, local_share
+from onelook.server.ray_app.placement import Fleet, local_share
 from support.batches import run
 
 ray = pytest.importorskip("ray")
@@ -65,3 +66,10 @@ def test_the_import_path_needs_a_key_and_known_arguments():
         build({"threads": 1})
     with pytest.raises(SetupError, match="api_key"):
         build({"api_key": "in a config"})
+
+
+def test_the_import_path_takes_every_load_option_as_a_config_or_a_command_line_writes_it():
+    from onelook.server.ray_app.deployment import Arguments
+
+    options = Arguments(calibration="c.json", threads="2", warm_up="false", cache_size="4GiB").load_options()
+    assert options == LoadOptions(calibration="c.json", threads=2, warm_up=False, cache_size=4 * 2**30)

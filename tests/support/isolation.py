@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onelook
+
 # The process namespace ends whatever the script leaves running.
 _UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 _PREFIX = [*_UNSHARE, "sh", "-c", 'ip link set lo up && "$@"', "sh"]
@@ -22,7 +24,8 @@ def run_isolated(script, *arguments, folder, **options):
     (home := Path(folder) / "home").mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray would ask which cloud it is on
     kept = {name: value for name, value in os.environ.items() if name == "PATH" or name.startswith(("OMP_", "NUMBA_"))}
-    own = {"HOME": str(home), "TMPDIR": str(folder), "PYTHONPATH": str(Path(__file__).parent.parent)}
+    sources = [Path(__file__).parent.parent, Path(onelook.__file__).parent.parent]  # the copy that is under test
+    own = {"HOME": str(home), "TMPDIR": str(folder), "PYTHONPATH": os.pathsep.join(map(str, sources))}
     command = [*_PREFIX, sys.executable, str(script), *map(str, arguments)]
     return subprocess.run(command, env=kept | own | {"RAY_USAGE_STATS_ENABLED": "0"}, cwd=folder, text=True, **options)
 

@@ -79,7 +79,8 @@ def serve(
 ) -> None:
     """Serve the System One API, with a playground."""
     from onelook.server import standalone
-    from onelook.server.ray_app.launch import Fleet, serve_replicas
+    from onelook.server.ray_app.launch import serve_replicas
+    from onelook.server.ray_app.placement import Fleet
 
     settings = Settings(
         api_keys=tuple(key.strip() for key in api_key or ()),

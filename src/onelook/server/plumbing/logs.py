@@ -28,5 +28,10 @@ class _JsonLines(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        entry = {"time": time, "level": record.levelname.lower(), "message": super().format(record)}
+        entry = {
+            "time": time,
+            "level": record.levelname.lower(),
+            "pid": record.process,
+            "message": super().format(record),
+        }
         return json.dumps(entry | getattr(record, "fields", {}))

@@ -21,9 +21,9 @@ _QUIET = {
     "RAY_USAGE_STATS_REPORT_URL": "none",
 }
 _LOCAL = {
-    # Despite its name, on every system: take loopback as the node's address, and bind to it alone.
+    # Despite its name, this makes Ray take loopback as the node's address and bind to it alone, on every system.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    # Either would listen on every interface.
+    # Each of these two proxies would listen on every interface.
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     # Ray's ports run any code that they are sent, also by another user of this machine.
@@ -32,8 +32,12 @@ _LOCAL = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "onelook.server.ray_sessions.middleware",
 }
-_LOG = {"RAY_DEDUP_LOGS": "0", "RAY_COLOR_PREFIX": "0"}  # or Ray would merge and colour the replicas' log lines
 _HOME = "USERPROFILE" if sys.platform == "win32" else "HOME"
+
+
+def forward_logs_unchanged(with_prefix: bool) -> None:
+    """Keep Ray from merging and colouring the replicas' log lines. It reads these settings when it is imported."""
+    os.environ.update(RAY_DEDUP_LOGS="0", RAY_COLOR_PREFIX="0", RAY_DISABLE_WORKER_LOG_PREFIX=str(int(not with_prefix)))
 
 
 @contextmanager
@@ -41,9 +45,9 @@ def own_cluster() -> Iterator[None]:
     """Start a cluster and join it, for the length of the block."""
     if "ray" in sys.modules:
         raise SetupError("Ray is already imported, so its settings can no longer keep it on this machine")
-    os.environ.update(_QUIET | _LOCAL | _LOG)
+    os.environ.update(_QUIET | _LOCAL)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's, about its own calls
+    os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray warns about its own calls
     import ray
 
     with tempfile.TemporaryDirectory(prefix="onelook-ray-") as folder:
@@ -53,7 +57,7 @@ def own_cluster() -> Iterator[None]:
                     "local",
                     include_dashboard=False,
                     resources={"TPU": 0},  # a TPU, once found, is looked up in Google's metadata service
-                    runtime_env={"env_vars": {_HOME: real_home}},  # where the replicas' caches are
+                    runtime_env={"env_vars": {_HOME: real_home}},  # replicas need the real home for their caches
                     logging_level=logging.WARNING,
                 )
             yield
@@ -64,9 +68,9 @@ def own_cluster() -> Iterator[None]:
 @contextmanager
 def joined_cluster(address: str) -> Iterator[None]:
     """Join somebody's cluster, whose own settings decide what it reports and where it listens."""
-    if address.strip() in ("", "local"):  # for which Ray would start one with its own defaults
+    if address.strip() in ("", "local"):  # given these, Ray would start a cluster with its own defaults
         raise SetupError("--ray-address takes HOST:PORT or auto; leave it out for a cluster on this machine")
-    os.environ.update(_QUIET | _LOG | {"RAY_ADDRESS": address})
+    os.environ.update(_QUIET | {"RAY_ADDRESS": address})
     import ray
 
     try:
@@ -80,7 +84,7 @@ def joined_cluster(address: str) -> Iterator[None]:
 
 
 def keep_replica_on_loopback() -> None:
-    """Call it in a replica's constructor. Ray then opens a gRPC port, on every interface and with no setting for it."""
+    """Call it in a replica's constructor, after which Ray opens a gRPC port on every interface, with no setting."""
     import ray
     from ray._common.network_utils import build_address, is_localhost
     from ray._common.tls_utils import add_port_to_grpc_server

@@ -1,7 +1,7 @@
 """The Ray Serve deployment: its replicas, their share of the hardware, and the router in front of them."""
 
 import os
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, fields
 from typing import Any
 
 from fastapi import FastAPI
@@ -11,11 +11,12 @@ from ray.serve.config import BackpressureConfig, RequestRouterConfig
 
 import onelook
 from onelook.engine.options import LoadOptions
-from onelook.protocol.errors import SetupError
+from onelook.protocol.errors import ModelError, SetupError
 from onelook.protocol.limits import MAX_BODY_BYTES
 from onelook.server.app import create_app
 from onelook.server.plumbing.logs import start_log
 from onelook.server.ray_app.cluster import keep_replica_on_loopback
+from onelook.server.ray_app.placement import Share, cluster_share
 from onelook.server.settings import DEFAULT_MAX_WAITING, DEFAULT_UPLOAD_SECONDS, LogFormat, LogLevel, Settings
 from onelook.server.standalone import freeze_heap
 
@@ -25,17 +26,6 @@ _ROUTER: dict[str, Any] = {
 }
 _CPU_ONGOING, _GPU_ONGOING = 4, 16
 _DRAIN_SECONDS = 300  # a CPU may take minutes over what it has accepted
-
-
-@dataclass(frozen=True)
-class Share:
-    """How many replicas there are, and what each gets."""
-
-    replicas: int
-    threads: int
-    gpus: float = 0
-    max_ongoing: int | None = None
-    """Past this many requests at once, a session's next one goes to another replica."""
 
 
 class Replica:
@@ -50,12 +40,17 @@ class Replica:
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._engine, self._settings)
 
+    def check_health(self) -> None:
+        """Ray replaces a replica for which this raises."""
+        if reason := self._engine.failure:
+            raise ModelError(reason)
+
     def describe(self) -> str:
         return str(self._engine.info)
 
 
 def application(model: dict[str, Any], settings: Settings, share: Share) -> serve.Application:
-    """`model` holds arguments of `onelook.load`."""
+    """`model` holds arguments of `onelook.load`. Requests queue in Ray's router, which answers 429 when it is full."""
     ongoing = share.max_ongoing or (_GPU_ONGOING if share.gpus else _CPU_ONGOING)
     queue = {"max_waiting": max(ongoing, settings.max_waiting)}  # the engine must take all that Ray lets in
     deployment = serve.deployment(
@@ -131,13 +126,6 @@ class Arguments(BaseModel):
         share = cluster_share(self.replicas, options.threads, self.gpus, self.max_ongoing)
         check_guarded(settings)
         return application(asdict(options), settings, share)
-
-
-def cluster_share(replicas: int, threads: int | None, gpus: float | None, max_ongoing: int | None) -> Share:
-    """A cluster's machines differ, and may not be running yet, so nothing is guessed from them."""
-    if not (threads or gpus):
-        raise SetupError("on a cluster, say what each replica gets: threads (CPU cores), gpus, or both")
-    return Share(replicas, threads or 1, gpus or 0, max_ongoing)
 
 
 def check_guarded(settings: Settings) -> None:

@@ -1,49 +1,35 @@
 """`onelook serve --replicas`: deploying on Ray Serve, and staying until a signal comes."""
 
 import logging
-import math
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import psutil
-
 from onelook.checkpoint import open_checkpoint
-from onelook.checkpoint.memory import available_memory
+from onelook.checkpoint.memory import INT8_BYTES
 from onelook.protocol.errors import SetupError
 from onelook.server.listen import open_port, ready_message, url_of
-from onelook.server.ray_app.cluster import joined_cluster, own_cluster
+from onelook.server.ray_app.cluster import forward_logs_unchanged, joined_cluster, own_cluster
+from onelook.server.ray_app.placement import Fleet, Share, check_memory, cluster_share, local_share
 from onelook.server.settings import Settings
 
 if TYPE_CHECKING:
     from ray.serve import Application
 
-    from onelook.server.ray_app.deployment import Share
-
 APP_NAME = "onelook"
 Say = Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class Fleet:
-    """The flags that ask for replicas."""
-
-    replicas: int
-    address: str | None
-    gpus: float | None
-    max_ongoing: int | None
 
 
 def serve_replicas(fleet: Fleet, model: dict[str, Any], host: str, port: int, settings: Settings, say: Say) -> None:
     """`model` holds arguments of `onelook.load`."""
     if find_spec("ray") is None:
         raise SetupError("--replicas needs Ray Serve: pip install 'onelook[ray]'")
+    forward_logs_unchanged(with_prefix=settings.log_format == "text")
     model = model | _absolute_paths(model)
     if fleet.address is None:
         _serve_here(fleet, model, host, port, settings, say)
@@ -69,7 +55,7 @@ def _serve_here(fleet: Fleet, model: dict[str, Any], host: str, port: int, setti
 
         share = local_share(fleet, model, ray.cluster_resources())
         if not share.gpus:
-            _check_memory(share.replicas, checkpoint.memory_needed(1.2 if model.get("dtype") == "int8" else 2))
+            check_memory(share.replicas, checkpoint.memory_needed(INT8_BYTES if model.get("dtype") == "int8" else 2))
         with _deployed(application(model, settings, share), share, host, port, say):
             say(ready_message(url))
             _wait()
@@ -81,7 +67,7 @@ def _serve_on_cluster(
 ) -> None:
     from ray import serve
 
-    from onelook.server.ray_app.deployment import application, check_guarded, cluster_share
+    from onelook.server.ray_app.deployment import application, check_guarded
 
     share = cluster_share(fleet.replicas, model.get("threads"), fleet.gpus, fleet.max_ongoing)
     check_guarded(settings)
@@ -96,35 +82,9 @@ def _serve_on_cluster(
             _wait()
 
 
-def local_share(fleet: Fleet, model: dict[str, Any], resources: dict[str, float]) -> "Share":
-    """An even share of this machine. Ray would wait for ever for one that does not fit."""
-    from onelook.server.ray_app.deployment import Share
-
-    cpus, cards, count = int(resources.get("CPU", 0)), int(resources.get("GPU", 0)), fleet.replicas
-    threads = model.get("threads") or max(1, min(cpus, psutil.cpu_count(logical=False) or cpus) // count)
-    if count * threads > cpus:
-        raise SetupError(f"{count} replicas need {count * threads} CPUs, and there are {cpus}")
-    gpus = fleet.gpus
-    if gpus is None:
-        on_cpu = not cards or model.get("device") == "cpu" or model.get("dtype") in ("int16", "int8")
-        gpus = 0 if on_cpu else math.floor(100 / math.ceil(count / cards)) / 100
-    if gpus and count > cards * math.floor(1 / gpus):
-        raise SetupError(f"{count} replicas with {gpus:g} of a GPU each do not fit on the {cards} GPUs that Ray finds")
-    return Share(count, threads, gpus, fleet.max_ongoing)
-
-
-def _check_memory(replicas: int, each: int) -> None:
-    """Replicas load at the same time, so each would find room for itself."""
-    if replicas * each > (available := available_memory()):
-        raise SetupError(
-            f"{replicas} replicas need {replicas * each / 1e9:.1f} GB of memory and {available / 1e9:.1f} GB is "
-            "available: run fewer, with more --threads each"
-        )
-
-
 @contextmanager
-def _deployed(app: "Application", share: "Share", host: str, port: int, say: Say) -> Iterator[None]:
-    """Deleting the application lets its replicas finish what they have accepted."""
+def _deployed(app: "Application", share: Share, host: str, port: int, say: Say) -> Iterator[None]:
+    """Run the application for the length of the block. At its end, the replicas finish what they have accepted."""
     from ray import serve
     from ray.exceptions import RayError
 
