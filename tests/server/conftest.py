@@ -29,5 +29,5 @@ def threads():
 def submitted(engine, monkeypatch):
     """The requests that reach the engine."""
     requests, submit = [], engine.submit
-    monkeypatch.setattr(engine, "submit", lambda request: requests.append(request) or submit(request))
+    monkeypatch.setattr(engine, "submit", lambda request, **more: requests.append(request) or submit(request, **more))
     return requests

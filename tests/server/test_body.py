@@ -2,15 +2,19 @@ import gc
 import gzip
 import json
 import tempfile
+import threading
 import tracemalloc
 import zlib
 
 import pytest
 from pytest import approx
 
-from onelook.server.plumbing.body import zstd
-from support.bodies import body, picture, probabilities, screenshot_body
-from support.servers import connect, head, serving, wait_until
+from onelook.protocol.wire import parse_request
+from onelook.server.listen import _Connection
+from onelook.server.plumbing.body import unpack, zstd
+from onelook.server.plumbing.budget import Lease
+from support.bodies import CHECK, body, picture, probabilities, screenshot_body
+from support.servers import PATIENCE, connect, head, serving, start_request, wait_until
 
 LIMIT = 20_000
 DOCUMENT = json.dumps(body()).encode()
@@ -93,6 +97,55 @@ def test_unfinished_uploads_share_a_bounded_memory_and_give_it_back(strict):
     for connection in connections:
         connection.close()
     wait_until(lambda: post(strict, DOCUMENT).status_code == 200)
+
+
+@pytest.mark.parametrize(
+    ("padding", "room"), [(" " * (LIMIT - 2000), 8), ([{}] * 2000, 2)], ids=["many bytes", "many values"]
+)
+def test_requests_that_wait_count_at_their_unpacked_size(strict, engine, brake, threads, padding, room):
+    packed = gzip.compress(json.dumps(body(padding=padding)).encode())
+    accepted = [threads.submit(post, strict, packed, content_encoding="gzip") for _ in range(room)]
+    wait_until(lambda: engine.stats().waiting == room)
+    refused = post(strict, packed, content_encoding="gzip")
+    assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+    assert strict.get("/health").status_code == 200
+    brake.allow()
+    assert [reply.result().status_code for reply in accepted] == [200] * room
+    assert post(strict, packed, content_encoding="gzip").status_code == 200
+
+
+def test_a_response_that_nobody_reads_holds_its_share_until_it_is_cut_off(engine, monkeypatch):
+    events, end, abort = [], Lease.end, _Connection.connection_lost
+    monkeypatch.setattr(Lease, "end", lambda lease: events.append("released") or end(lease))
+    monkeypatch.setattr(
+        _Connection, "connection_lost", lambda *arguments: events.append("cut off") or abort(*arguments)
+    )
+    with serving(engine, upload_seconds=1) as server, start_request(server, body("a", {"q" * 16_000_000: CHECK})):
+        wait_until(lambda: len(events) == 2)
+        assert events == ["cut off", "released"]
+
+
+def test_a_body_whose_client_has_left_is_never_parsed(server, submitted, monkeypatch):
+    unpacking, go_on, parsed, ended, end = [], threading.Event(), [], [], Lease.end
+
+    def held_unpack(*arguments):
+        unpacking.append(1)
+        go_on.wait(PATIENCE)
+        return unpack(*arguments)
+
+    monkeypatch.setattr("onelook.server.plumbing.service.unpack", held_unpack)
+    monkeypatch.setattr(
+        "onelook.server.routes.systemone.parse_request", lambda *a: parsed.append(1) or parse_request(*a)
+    )
+    monkeypatch.setattr(Lease, "end", lambda lease: ended.append(end(lease)))
+    connections = [start_request(server, body()) for _ in range(10)]
+    wait_until(lambda: len(unpacking) == 4)
+    for connection in connections:
+        connection.close()
+    wait_until(lambda: len(ended) >= 10)
+    go_on.set()
+    assert post(server, DOCUMENT).status_code == 200
+    assert (len(unpacking), len(parsed), len(submitted)) == (4 + 1, 1, 1)
 
 
 def test_a_request_that_stalls_is_cut_off_while_others_are_served(engine):

@@ -33,7 +33,7 @@ FAILURE = {"kind": "error", "selected_id": None, "confidence": None, "probabilit
 @pytest.fixture
 def model_says(engine, monkeypatch):
     def arrange(outcome):
-        def submit(request):
+        def submit(request, tenant):
             future = Future()
             if isinstance(outcome, Exception):
                 future.set_exception(outcome)

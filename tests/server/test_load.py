@@ -56,7 +56,7 @@ def expected(response):
 
 
 def waiting(engine, count):
-    wait_until(lambda: engine.stats().waiting == count)
+    wait_until(lambda: ((stats := engine.stats()).waiting, stats.preparing) == (count, 0))
 
 
 def test_requests_that_wait_share_the_next_pass(small, brake, post):
@@ -115,8 +115,8 @@ def test_a_client_that_leaves_does_not_take_the_work_from_one_that_stays(small, 
 def test_the_sdks_third_attempt_gets_work_that_outlasted_two(small, live, long_alone, brake, threads, monkeypatch):
     before, attempts, submit = small.stats().tokens_computed, [], small.submit
 
-    def one_pass_an_attempt(request):
-        attempts.append(submit(request))
+    def one_pass_an_attempt(request, tenant):
+        attempts.append(submit(request, tenant=tenant))
         brake.allow(1 if len(attempts) < 3 else 100)
         return attempts[-1]
 

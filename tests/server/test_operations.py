@@ -12,7 +12,7 @@ from onelook.server.listen import open_port, running, url_of
 from onelook.server.settings import Settings
 from onelook.server.speed import describe_speed
 from support.bodies import CHECK, body, screenshot_body
-from support.servers import serving, wait_until
+from support.servers import load, serving, wait_until
 
 
 def metrics(server):
@@ -23,11 +23,11 @@ def metrics(server):
 def test_health_answers_while_the_model_is_busy(server, engine, brake, threads):
     busy = threads.submit(server.post, "/v1/systemone", json=body())
     brake.wait_for_pass()
-    assert server.get("/health").json() == {
-        "status": "ready",
-        "model": engine.info.model,
-        "x_fingerprint": engine.info.fingerprint,
-    }
+    health = server.get("/health").json()
+    assert (
+        health.items()
+        >= {"status": "ready", "model": engine.info.model, "x_fingerprint": engine.info.fingerprint}.items()
+    )
     assert metrics(server)["onelook_waiting_requests",] == 1
     assert not busy.done()
     brake.allow()
@@ -57,6 +57,37 @@ def test_a_models_notice_shows_wherever_its_name_does(server, engine, monkeypatc
     models = server.get("/v1/models").json()["models"]
     assert [model["name"] for model in models] == list(engine.info.names)
     assert all("Only a toy." in model["description"] for model in models)
+
+
+def test_health_and_metrics_say_which_kernels_graphs_and_fallbacks_are_in_use(server, engine, monkeypatch):
+    in_use = {"kernels": "triton", "graphs": ("decoder", "vision"), "fallbacks": ("attention: it failed its check",)}
+    monkeypatch.setattr(engine, "info", dataclasses.replace(engine.info, **in_use))
+    health = server.get("/health").json()
+    assert [health[f"x_{name}"] for name in in_use] == ["triton", ["decoder", "vision"], [*in_use["fallbacks"]]]
+    found = metrics(server)
+    assert found["onelook_fallbacks",] == 1
+    assert found["onelook_engine_info", "cpu", "float32", "decoder,vision", "triton", engine.info.model] == 1
+
+
+def test_a_calibration_changes_the_answers_and_only_a_key_shows_it(checkpoint, engine, server, tmp_path):
+    (tmp_path / "calibration.json").write_text('{"temperatures": {"noul": 2}}')
+    key, fields = {"authorization": "Bearer k"}, body(questions={"q": CHECK})
+    with load(checkpoint, calibration=tmp_path / "calibration.json") as own, serving(own, api_keys=("k",)) as locked:
+        public, private = locked.get("/health").json(), locked.get("/health", headers=key).json()
+        yes = [
+            s.post("/v1/systemone", json=fields, headers=key).json()["answers"]["q"]["noul"] for s in (server, locked)
+        ]
+    assert yes[1] / (1 - yes[1]) == pytest.approx((yes[0] / (1 - yes[0])) ** 0.5, rel=1e-4)
+    assert ("x_calibration" in public, private["x_calibration"]["temperatures"]) == (False, {"noul": 2})
+    assert public["x_model_fingerprint"] == engine.info.model_fingerprint
+    assert public["x_fingerprint"] != engine.info.fingerprint
+
+
+def test_health_fails_once_the_engine_can_no_longer_answer(server, engine, monkeypatch):
+    monkeypatch.setattr(type(engine), "failure", "the weights were overwritten")
+    for reply in (server.get("/health"), server.post("/v1/systemone", json=body())):
+        assert (reply.status_code, reply.json()["status"]) == (503, "failed")
+        assert reply.json()["detail"]["message"] == "the weights were overwritten"
 
 
 def test_every_response_has_its_own_id_and_timings(server):
@@ -89,7 +120,7 @@ def test_metrics_count_requests_and_tokens(engine):
 
 
 def test_the_log_has_one_line_a_request_and_none_of_its_content(server, engine, caplog, monkeypatch):
-    def fail(request):
+    def fail(request, tenant):
         raise ValueError(request.state)
 
     caplog.set_level(logging.INFO, "onelook")

@@ -48,6 +48,15 @@ def test_every_follow_up_through_the_sdk_finds_its_screenshot(facts, sessions):
     assert min(facts["follow_ups"][sessions]) > 0
 
 
+def test_each_key_has_its_own_cache_in_a_replica(facts):
+    assert facts["tenants"] == [True, False, True]
+
+
+def test_a_requests_settings_and_the_calibration_reach_the_replicas(facts):
+    assert (facts["settings"]["smaller"], facts["settings"]["prompts"]) == (True, 2)
+    assert facts["settings"]["likeliest"] < 0.9, "the demo model is all but certain unless the temperature applies"
+
+
 def test_a_batch_sends_lines_with_one_screenshot_to_one_replica(facts):
     assert facts["batch"] == {"status": 0, "encoded": [True] * 6 + [False] * 6}
 

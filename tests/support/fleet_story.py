@@ -14,10 +14,11 @@ import psutil
 from onelook.demo.questions import TOPICS
 from onelook.demo.screens import Screen
 from support.batches import read_lines, run, screen_line, write_lines
+from support.bodies import b64
 from support.fleet import ONELOOK, agent, ask, replicas, screenshot, started, wait_for
 from support.isolation import require_isolation
 
-KEY = "test-key"
+KEY, OTHER_KEY = "test-key", "other-key"
 MODEL = ["--model", "demo", "--dtype", "float32"]
 TRACE = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,bind", "-e", "signal=none", "-o", "trace"]
 JOINING = {"RAY_AUTH_MODE": "token", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -43,6 +44,27 @@ def follow_ups(url, named):
             cached.append(ask(client, png, topic).raw_http_response.json()["usage"]["x_cached_tokens"])
         gains.append(cached[1] - cached[0])
     return gains
+
+
+def tenants(url):
+    """Whether each of three requests encoded its screenshot. They share a session, so one replica gets them all."""
+    clients = [agent(url, key, headers={"x-session-id": "shared"}) for key in (KEY, KEY, OTHER_KEY)]
+    return ["vision" in ask(client, screenshot(50)).raw_http_response.json()["x_seconds"] for client in clients]
+
+
+def settings_in_force(url):
+    """What a replica makes of a request's own settings, and of the calibration file that it was given."""
+    body = {"state": {"image": b64(screenshot(51))}, "questions": {"q": TOPICS[2].question()}}
+    with httpx2.Client(base_url=url, headers={"authorization": f"Bearer {KEY}"}, timeout=120) as http:
+        plain, small, twice = (
+            http.post("/v1/systemone", json=body | more).json()
+            for more in ({}, {"x_max_pixels": 4096}, {"x_orders": 2})
+        )
+    return {
+        "smaller": small["x_images"][0]["width"] < plain["x_images"][0]["width"],
+        "prompts": twice["usage"]["input_tokens"] / plain["usage"]["input_tokens"],
+        "likeliest": max(plain["answers"]["q"]["probabilities"].values()),
+    }
 
 
 def batch(url):
@@ -108,8 +130,10 @@ def from_outside(url):
 
 def main():
     require_isolation()
-    os.environ.update(ONELOOK_API_KEY=KEY, RAY_AUTH_TOKEN="test-token")
+    os.environ.update(ONELOOK_API_KEY=f"{KEY} {OTHER_KEY}", RAY_AUTH_TOKEN="test-token")
     command = [*TRACE, *ONELOOK, "serve", *MODEL, "--replicas", 2, "--threads", 1, "--port", 0, "--max-waiting", 8]
+    Path("calibration.json").write_text(json.dumps({"temperatures": {"choice": 20}}))
+    command += ["--calibration", "calibration.json"]
     facts = {}
     try:
         with started(command, "log", r"Ready on (\S+):") as (tracer, ready):
@@ -118,6 +142,8 @@ def main():
             facts["head"] = head_settings()
             facts["pages"] = [httpx2.get(url + path).status_code for path in ("/", "/health", "/v1/models")]
             facts["follow_ups"] = {"named": follow_ups(url, True), "unnamed": follow_ups(url, False)}
+            facts["tenants"] = tenants(url)
+            facts["settings"] = settings_in_force(url)
             facts["batch"] = batch(url)
             facts["overload"] = overload(url)
             facts["kill"] = kill_under_load(url)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, WithJsonSchema, field_validator
@@ -10,14 +10,16 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, WithJsonSchema, fi
 from onelook.protocol.answers import Usage
 from onelook.protocol.content import to_json_values
 from onelook.protocol.errors import Location, RequestError
-from onelook.protocol.image import Image
+from onelook.protocol.image import Image, as_image, check_image_count
+from onelook.protocol.lifting import image_in, split_images
 from onelook.protocol.limits import MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOPS
-from onelook.protocol.request import Attachment, check_image_count
+from onelook.protocol.request import Attachment
 from onelook.protocol.schema import Schema, at
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 TokenCount = Annotated[StrictInt, Field(ge=1)]
 Temperature = Annotated[float, Field(ge=0, le=2, strict=True)]
+Part = str | Attachment
 _Share = Annotated[float, Field(ge=0, le=1, strict=True)]
 _Penalty = Annotated[float, Field(ge=-2, le=2, strict=True)]
 _STRING_OR_STRINGS = WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}})
@@ -51,7 +53,7 @@ class Sampling(Schema):
 @dataclass(frozen=True)
 class Message:
     role: str
-    parts: tuple[str | Attachment, ...]
+    parts: tuple[Part, ...]
     name: str | None = None
 
 
@@ -99,14 +101,16 @@ def build_chat(
         return Chat(_read_messages(prompt), sampling, think)
     if raw and (think or system is not None):
         raise RequestError("a raw prompt has no chat template, so system and think cannot apply")
-    if not (isinstance(images, list | tuple) and all(isinstance(image, Image) for image in images)):
+    given = [as_image(image) for image in images] if isinstance(images, list | tuple) else [None]
+    if None in given:
         raise RequestError("must be a list of onelook.Image", ("images",))
     if not (prompt or images):
         raise RequestError("the prompt is empty")
-    check_image_count(len(images))
-    attachments = [Attachment(image, image.reference, ("images", index)) for index, image in enumerate(images)]
-    first = [] if system is None else [Message("system", (_text(system, ("system",)),))]
-    return Chat((*first, Message("user", (*attachments, _text(prompt, ("prompt",))))), sampling, think, raw)
+    found: list[Attachment] = []
+    first = [] if system is None else [Message("system", _read_text(system, found, ("system",)))]
+    shown = [_attach(image, found, ("images", index)) for index, image in enumerate(given) if image]
+    said = (_text(prompt, ("prompt",)),) if raw else _read_text(prompt, found, ("prompt",))
+    return Chat((*first, Message("user", (*shown, *said))), sampling, think, raw)
 
 
 def _read_messages(messages: Any) -> tuple[Message, ...]:
@@ -126,9 +130,9 @@ def _with_one_system_turn(messages: list[Message]) -> tuple[Message, ...]:
     return (*system, *(message for message in messages if message.role != "system"))
 
 
-def _joined(parts: Iterable[str | Attachment]) -> tuple[str | Attachment, ...]:
+def _joined(parts: Iterable[Part]) -> tuple[Part, ...]:
     """Join neighbouring texts, since the chat template spends interpreted code on every part."""
-    joined: list[str | Attachment] = []
+    joined: list[Part] = []
     for is_text, group in groupby(parts, key=lambda part: isinstance(part, str)):
         run = list(group)
         joined += ["".join(map(str, run))] if is_text else run
@@ -147,26 +151,41 @@ def _read_message(message: Any, images: list[Attachment], loc: Location) -> Mess
             raise RequestError("is not supported", (*loc, field))
     name = _text(message["name"], (*loc, "name")) if message.get("name") else None
     if isinstance(content, str):
-        parts: list[str | Attachment] = [_text(content, (*loc, "content"))]
-    elif isinstance(content, list | tuple):
-        parts = [_read_part(part, images, (*loc, "content", index)) for index, part in enumerate(content)]
-    else:
+        return Message(_ROLES[role], _read_text(content, images, (*loc, "content")), name)
+    if not isinstance(content, list | tuple):
         raise RequestError("must be a string or an array of parts", (*loc, "content"))
-    return Message(_ROLES[role], _joined(parts), name)
+    parts = (_read_part(part, images, (*loc, "content", index)) for index, part in enumerate(content))
+    return Message(_ROLES[role], _joined(chain.from_iterable(parts)), name)
 
 
-def _read_part(part: Any, images: list[Attachment], loc: Location) -> str | Attachment:
+def _read_part(part: Any, images: list[Attachment], loc: Location) -> tuple[Part, ...]:
+    """Text, or an image in the form of any API that `image_in` knows."""
     match part:
         case str(text) | {"type": "text", "text": str(text)}:
-            return _text(text, loc)
-        case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
-            with at(*loc, "image_url"):
-                return _read_part(Image.from_base64(url), images, (*loc, "image_url"))
-        case Image():
-            check_image_count(len(images) + 1)
-            images.append(Attachment(part, part.reference, loc))
-            return images[-1]
-    raise RequestError("must be a text part with text, or an image_url part with image_url.url", loc)
+            return _read_text(text, images, loc)
+        case {"image_url": _}:
+            loc = (*loc, "image_url")
+    with at(*loc):
+        image = as_image(part) or image_in(part)
+    if image is None:
+        raise RequestError("must be a text part with text, or an image_url part with image_url.url", loc)
+    return (_attach(image, images, loc),)
+
+
+def _read_text(text: Any, images: list[Attachment], loc: Location) -> tuple[Part, ...]:
+    """A text, cut at the encoded images in it. The model could make nothing of their base64."""
+    text = _text(text, loc)
+    with at(*loc):
+        image = image_in(text)
+        pieces = [image] if image else split_images(text)
+    return tuple(piece if isinstance(piece, str) else _attach(piece, images, loc) for piece in pieces)
+
+
+def _attach(image: Image, images: list[Attachment], loc: Location) -> Attachment:
+    with at(*loc):
+        check_image_count(len(images) + 1)
+    images.append(Attachment(image, image.reference, loc))
+    return images[-1]
 
 
 def _text(text: Any, loc: Location) -> str:

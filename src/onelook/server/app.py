@@ -49,7 +49,7 @@ def create_app(engine: "Engine | None", settings: Settings | None = None) -> Fas
     complete_description(app, needs_key=bool(settings.api_keys))
     app.add_middleware(BodyBudget, max_body_bytes=settings.max_body_bytes)
     app.add_middleware(Guard, settings=settings)
-    app.add_middleware(Tracing, metrics=app.state.metrics)  # the last added is the outermost
+    app.add_middleware(Tracing, metrics=app.state.metrics)  # the last middleware added runs first
     if engine is not None:
         attach_engine(app, engine)
     return app

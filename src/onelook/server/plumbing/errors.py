@@ -4,6 +4,7 @@ import logging
 import math
 import traceback
 from http import HTTPStatus
+from typing import Literal
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -27,11 +28,12 @@ _ERROR_TYPES = {
 _log = logging.getLogger("onelook.server")
 
 
-class LoadingError(OnelookError):
-    """The server listens, but its model is not ready yet."""
+class NotReadyError(OnelookError):
+    """The server listens, but its model is still loading or can no longer answer."""
 
-    def __init__(self) -> None:
-        super().__init__("the model is still loading")
+    def __init__(self, state: Literal["loading", "failed"], reason: str) -> None:
+        super().__init__(reason)
+        self.state = state
 
 
 def error_response(error: Exception, path: str) -> JSONResponse:
@@ -45,7 +47,7 @@ def error_response(error: Exception, path: str) -> JSONResponse:
         return JSONResponse({"error": body}, 400 if status == 422 else status, headers)
     if status == 422:
         return JSONResponse({"detail": [{"loc": ["body", *loc], "msg": message, "type": "value_error"}]}, status)
-    state = {"status": "loading"} if isinstance(error, LoadingError) else {}
+    state = {"status": error.state} if isinstance(error, NotReadyError) else {}
     return JSONResponse({**state, "detail": {"error_type": kind, "message": message}}, status, headers)
 
 
@@ -67,7 +69,7 @@ def _describe(error: Exception) -> tuple[int, str, dict[str, str]]:
             return error.status_code, error.detail, dict(error.headers or {})
         case ClientDisconnect():
             return CLIENT_LEFT, "the client closed the connection", {}
-        case LoadingError():
+        case NotReadyError():
             return 503, str(error), {"retry-after": "5"}
         case SetupError():
             return 501, str(error), {}

@@ -47,10 +47,18 @@ def _bearer_token(headers: Headers) -> bytes:
     return token.strip().encode() if scheme.lower() == "bearer" else b""
 
 
-def _check_key(headers: Headers, keys: tuple[str, ...]) -> None:
+def has_key(headers: Headers, keys: tuple[str, ...]) -> bool:
     token = _bearer_token(headers)
-    if not any(hmac.compare_digest(token, key.encode()) for key in keys):
-        message = "the API key is wrong" if token else "this server needs the header 'Authorization: Bearer KEY'"
+    return any(hmac.compare_digest(token, key.encode()) for key in keys)
+
+
+def _check_key(headers: Headers, keys: tuple[str, ...]) -> None:
+    if not has_key(headers, keys):
+        message = (
+            "the API key is wrong"
+            if _bearer_token(headers)
+            else "this server needs the header 'Authorization: Bearer KEY'"
+        )
         raise HTTPException(401, message, {"www-authenticate": "Bearer"})
 
 

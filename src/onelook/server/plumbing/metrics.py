@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 if TYPE_CHECKING:
@@ -51,9 +51,13 @@ class _EngineCollector(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._engine.stats()
+        info, stats = self._engine.info, self._engine.stats()
+        backend = {"model": info.model, "device": info.device, "dtype": info.dtype, "kernels": info.kernels}
+        yield InfoMetricFamily("onelook_engine", "What answers, and how.", backend | {"graphs": ",".join(info.graphs)})
+        yield GaugeMetricFamily("onelook_fallbacks", "Slower paths in use. /health names them.", len(info.fallbacks))
         yield CounterMetricFamily("onelook_passes", "Passes through the model.", stats.passes)
         yield CounterMetricFamily("onelook_computed_tokens", "Tokens run through the model.", stats.tokens_computed)
         yield CounterMetricFamily("onelook_images_encoded", "Images run through the model.", stats.images_encoded)
         yield GaugeMetricFamily("onelook_waiting_requests", "Requests accepted and not yet answered.", stats.waiting)
+        yield GaugeMetricFamily("onelook_waiting_bytes", "Memory that those requests hold.", stats.waiting_bytes)
         yield GaugeMetricFamily("onelook_cache_bytes", "Memory that cached prefixes hold.", stats.cache_bytes)

@@ -1,4 +1,7 @@
-"""The OpenAPI description of routes that read their own bodies, so that limits apply before FastAPI would parse."""
+"""The OpenAPI description of the routes' bodies and errors.
+
+Routes read their own bodies, so that limits apply before any parsing. FastAPI therefore has to be given their schemas.
+"""
 
 from typing import Any
 

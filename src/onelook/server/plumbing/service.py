@@ -1,7 +1,6 @@
 """The way from an HTTP request to the engine and back, which every route that needs the model takes."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
@@ -10,10 +9,13 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
 from onelook.protocol.answers import Response
+from onelook.protocol.chat import Chat, Completion
 from onelook.protocol.errors import OverloadedError
+from onelook.protocol.request import Request
 from onelook.server.plumbing.body import Body, receive, unpack
 from onelook.server.plumbing.budget import lease_of
-from onelook.server.plumbing.errors import LoadingError
+from onelook.server.plumbing.errors import NotReadyError
+from onelook.server.plumbing.guard import tenant_of
 from onelook.server.plumbing.tracing import trace_of
 from onelook.server.settings import Settings
 
@@ -21,66 +23,73 @@ if TYPE_CHECKING:
     from onelook.engine.engine import Engine
 
 T = TypeVar("T")
-_WORKERS = 4  # each may hold one image at full size
+_PARSERS = 4
 
 
 class Service:
-    """Parsing, image decoding and tokenizing run on a few threads, so the event loop is always free for `/health`."""
+    """A route calls `read`, then `decide` or `generate`. Each stops its work when the client disconnects.
+
+    Bodies are parsed on a few threads and the engine takes a request at once, so the event loop stays free for
+    `/health`. Routes submit work only through this class, which names the tenant.
+    """
 
     def __init__(self, settings: Settings) -> None:
-        self._engine: Engine | None = None
         self.settings = settings
-        self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="onelook-http")
-        self._preparing = 0
+        self._engine: Engine | None = None
+        self._parsers = ThreadPoolExecutor(_PARSERS, thread_name_prefix="onelook-http")
+        self._parsing = 0
 
     @property
     def engine(self) -> "Engine":
+        return self.check_ready()
+
+    def check_ready(self) -> "Engine":
         if self._engine is None:
-            raise LoadingError
+            raise NotReadyError("loading", "the model is still loading")
+        if reason := self._engine.failure:
+            raise NotReadyError("failed", reason)
         return self._engine
 
     def attach(self, engine: "Engine") -> None:
         self._engine = engine
 
-    async def prepare(self, http: HttpRequest, start: Callable[[Body], T], abandon: Callable[[T], object]) -> T:
-        """Read the body and call `start` with it on a worker. What it starts for a client that left is abandoned."""
+    async def read(self, http: HttpRequest, parse: Callable[[Body], T]) -> T:
+        """Receive the body within the limits, and return what `parse` makes of it on another thread."""
+        self.check_ready()  # before the client uploads a body in vain
         limit, trace, lease = self.settings.max_body_bytes, trace_of(http), lease_of(http)
-        if self._engine is None:
-            raise LoadingError
         with trace.stage("upload"):
             raw = await receive(http, limit, self.settings.upload_seconds, lease)
-        if self._preparing >= self.settings.max_waiting + _WORKERS:
+        if self._parsing >= self.settings.max_waiting + _PARSERS:
             raise OverloadedError(1)
 
-        def unpack_and_start() -> T:
+        def unpack_and_parse() -> T:
             body = unpack(raw, http.headers, limit)
-            lease.hold(body.memory_when_parsed())
-            return start(body)
+            lease.hold(body.memory_when_parsed())  # which also raises if the client has left meanwhile
+            return parse(body)
 
-        self._preparing += 1
-        job = self._workers.submit(unpack_and_start)
+        self._parsing += 1
         try:
             with trace.stage("accept"):
-                return await while_connected(http, asyncio.wrap_future(job))
-        except BaseException:
-            job.add_done_callback(lambda _: job.cancelled() or job.exception() or abandon(job.result()))
-            raise
+                return await while_connected(http, asyncio.wrap_future(self._parsers.submit(unpack_and_parse)))
         finally:
-            self._preparing -= 1
+            self._parsing -= 1
 
-    async def finish(self, http: HttpRequest, work: Future[Response]) -> Response:
-        """Wait for the engine's answer, and drop the work if the client leaves first."""
-        trace, started = trace_of(http), time.perf_counter()
+    async def decide(self, http: HttpRequest, request: Request) -> Response:
+        trace, work = trace_of(http), self.engine.submit(request, tenant=tenant_of(http.headers))
         try:
-            response = await while_connected(http, asyncio.wrap_future(work))
+            with trace.stage("wait"):
+                response = await while_connected(http, asyncio.wrap_future(work))
         finally:
             work.cancel()
-            trace.seconds["wait"] = time.perf_counter() - started
         trace.record(response)
         return response
 
+    def generate(self, http: HttpRequest, chat: Chat, emit: Callable[[str], None] | None) -> Future[Completion]:
+        """Start a generation. It may outlive the route's function as a stream, so the caller must cancel it."""
+        return self.engine.submit_chat(chat, emit, tenant=tenant_of(http.headers))
+
     def close(self) -> None:
-        self._workers.shutdown(wait=False, cancel_futures=True)
+        self._parsers.shutdown(wait=False, cancel_futures=True)
 
 
 def service_of(http: HttpRequest) -> Service:

@@ -14,7 +14,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from onelook.protocol.chat import Completion
+from onelook.protocol.chat import Chat, Completion
 from onelook.protocol.document import read_object
 from onelook.protocol.errors import OnelookError
 from onelook.server.plumbing.body import Body
@@ -43,20 +43,22 @@ class ChatCompletion(BaseModel):
 async def chat_completions(http: HttpRequest) -> Response:
     service, reply = service_of(http), _Reply(http)
 
-    def start(body: Body) -> tuple[ChatRequest, Future[Completion]]:
+    def parse(body: Body) -> tuple[ChatRequest, Chat]:
         asked = ChatRequest.read(read_object(body.document))
-        return asked, service.engine.submit_chat(asked.chat(), reply.put if asked.stream else None)
+        return asked, asked.chat()
 
-    asked, work = await service.prepare(http, start, lambda started: started[1].cancel())
+    asked, chat = await service.read(http, parse)
+    work = service.generate(http, chat, reply.put if asked.stream else None)
     work.add_done_callback(lambda _: reply.put(None))
     try:
-        with trace_of(http).stage("wait"):  # until the first piece, so that an early failure still gets its status
+        # The response starts only with the first piece of text, so that an earlier failure still gets its status.
+        with trace_of(http).stage("wait"):
             first = await while_connected(http, reply.pieces.get())
     except BaseException:
         work.cancel()
         raise
     if first is None:
-        work.result()
+        work.result()  # raises that failure
     if not asked.stream:
         return JSONResponse(reply.whole(work.result()))
     return _Events(reply.chunks(first, work, asked.stream_options.include_usage), work)
@@ -75,7 +77,7 @@ class _Reply:
         }
 
     def put(self, piece: str | None) -> None:
-        with suppress(RuntimeError):  # the server has stopped
+        with suppress(RuntimeError):  # raised once the server has stopped and its loop is closed
             self._loop.call_soon_threadsafe(self.pieces.put_nowait, piece)
 
     def whole(self, completion: Completion) -> dict[str, Any]:
@@ -132,4 +134,5 @@ def _choice(finish_reason: str | None = None, **content: dict[str, str]) -> dict
 
 
 def _event(data: dict[str, Any]) -> str:
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"  # ASCII, so that no character can end the line
+    """The JSON is ASCII, so that no client can take a character such as U+2028 for the end of the line."""
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"

@@ -6,6 +6,7 @@ from pydantic import Field, StrictBool, WithJsonSchema
 
 from onelook.protocol.chat import Chat, Sampling, Temperature, TokenCount, build_chat
 from onelook.protocol.errors import RequestError
+from onelook.protocol.lifting import refuse_unknown_images
 from onelook.protocol.schema import Schema
 
 _NEUTRAL_VALUES: dict[str, list[Any]] = {
@@ -59,7 +60,7 @@ _EXAMPLE = {"messages": [{"role": "user", "content": "Name this report in three 
 
 class StreamOptions(Schema):
     include_usage: StrictBool = False
-    include_obfuscation: StrictBool = Field(False, description="Accepted, but events are never padded.")
+    include_obfuscation: StrictBool = Field(default=False, description="Accepted, but events are never padded.")
 
 
 class TemplateOptions(Schema):
@@ -80,6 +81,7 @@ class ChatRequest(Sampling, json_schema_extra={"examples": [_EXAMPLE]}):
 
     @classmethod
     def read(cls, body: dict[str, Any]) -> Self:
+        refuse_unknown_images(body, cls.model_fields)
         given = {name: value for name, value in body.items() if value is not None and name not in _HINTS}
         for name, value in given.items():
             if name not in cls.model_fields and value not in _NEUTRAL_VALUES.get(name, []):

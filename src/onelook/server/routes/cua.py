@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from concurrent.futures import Future
 from typing import Annotated, Literal, Self
 
 from fastapi import APIRouter
@@ -20,7 +19,8 @@ from onelook.server.plumbing.openapi import documented
 from onelook.server.plumbing.service import service_of
 
 router = APIRouter(tags=["Decisions"])
-_LETTERS = 26
+_MOST_CANDIDATES = 26
+"""Cua's own service gives each candidate a letter, and its client expects `option_limit` past Z."""
 _Name = Annotated[str, Field(min_length=1, max_length=256)]
 _Text = Annotated[str, Field(min_length=1, max_length=1000)]
 _EXAMPLE = {
@@ -158,17 +158,16 @@ async def decide(http: HttpRequest) -> JevDecision:
     """A valid request that cannot be decided gets status 200 and `kind: "error"`, the only failure its client reads."""
     service = service_of(http)
 
-    def start(body: Body) -> tuple[str, Future[Response] | None]:
+    def parse(body: Body) -> tuple[str, Request | None]:
         asked = JevChoiceRequest.parse(read_object(body.document))
-        fits = len(asked.candidates) <= _LETTERS
-        return asked.capture_id, service.engine.submit(asked.to_request()) if fits else None
+        return asked.capture_id, asked.to_request() if len(asked.candidates) <= _MOST_CANDIDATES else None
 
-    capture_id, work = await service.prepare(http, start, lambda started: started[1] and started[1].cancel())
+    capture_id, request = await service.read(http, parse)
     model = service.engine.info.model
-    if work is None:
+    if request is None:
         return JevDecision(capture_id=capture_id, model=model, reason="option_limit")
     try:
-        return _decision(capture_id, await service.finish(http, work))
+        return _decision(capture_id, await service.decide(http, request))
     except ModelError as error:
         log_failure(error)
         return JevDecision(capture_id=capture_id, model=model, reason="model_error")

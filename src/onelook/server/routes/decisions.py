@@ -1,26 +1,32 @@
 """`POST /v1/decisions`: OpenAI's form of the same questions."""
 
 import json
-from concurrent.futures import Future
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictStr
 from starlette.requests import Request as HttpRequest
 
-from onelook.protocol.answers import Answer, ChoiceAnswer, NoulAnswer, Response
+from onelook.protocol.answers import Answer, ChoiceAnswer, NoulAnswer
 from onelook.protocol.document import read_object
 from onelook.protocol.errors import Location, RequestError
-from onelook.protocol.image import Image
+from onelook.protocol.lifting import refuse_unknown_images
 from onelook.protocol.limits import MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS
-from onelook.protocol.request import Attachment, Request, assemble, check_image_count
+from onelook.protocol.request import Attachment, MaxPixels, Orders, Request, assemble, lift_images
 from onelook.protocol.schema import Schema, at
 from onelook.server.plumbing.body import Body
 from onelook.server.plumbing.openapi import documented
 from onelook.server.plumbing.service import service_of
 
 router = APIRouter(tags=["Decisions"])
-_TOOL_ITEMS = ("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output")
+_TOOL_ITEMS = (
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+    "computer_call",
+    "computer_call_output",
+)
 _Parts = Annotated[Any, Field(json_schema_extra={"type": ["string", "array"], "items": {"type": "object"}})]
 _EXAMPLE = {"input": "Charged twice", "questions": [{"type": "predicate", "instructions": "Is this about billing?"}]}
 
@@ -41,8 +47,8 @@ class DecisionQuestion(Schema):
     type: Literal["predicate", "choice", "score"]
     name: str | None = None
     instructions: _Parts
-    choices: list[DecisionChoice] | None = Field(None, min_length=2, max_length=MAX_OPTIONS)
-    levels: list[DecisionLevel] | None = Field(None, min_length=1, max_length=MAX_LEVELS)
+    choices: list[DecisionChoice] | None = Field(None, min_length=2, max_length=MAX_OPTIONS, fail_fast=True)
+    levels: list[DecisionLevel] | None = Field(None, min_length=1, max_length=MAX_LEVELS, fail_fast=True)
 
 
 class DecisionRequest(Schema, json_schema_extra={"examples": [_EXAMPLE]}):
@@ -52,7 +58,14 @@ class DecisionRequest(Schema, json_schema_extra={"examples": [_EXAMPLE]}):
 
     model: str | None = None
     input: _Parts
-    questions: list[DecisionQuestion] = Field(min_length=1, max_length=MAX_QUESTIONS)
+    questions: list[DecisionQuestion] = Field(min_length=1, max_length=MAX_QUESTIONS, fail_fast=True)
+    x_max_pixels: MaxPixels | None = Field(None, description="See each image at no more than this area.")
+    x_orders: Orders | None = Field(None, description="Average each answer over this many orders of its options.")
+
+    @classmethod
+    def read(cls, body: dict[str, Any]) -> Self:
+        refuse_unknown_images(body, cls.model_fields)
+        return cls.parse(body)
 
 
 class Decision(BaseModel):
@@ -65,12 +78,12 @@ class Decision(BaseModel):
 async def decisions(http: HttpRequest) -> Decision:
     service = service_of(http)
 
-    def start(body: Body) -> tuple[list[DecisionQuestion], Future[Response]]:
-        asked = DecisionRequest.parse(read_object(body.document))
-        return asked.questions, service.engine.submit(to_request(asked))
+    def parse(body: Body) -> tuple[list[DecisionQuestion], Request]:
+        asked = DecisionRequest.read(read_object(body.document))
+        return asked.questions, to_request(asked)
 
-    questions, work = await service.prepare(http, start, lambda started: started[1].cancel())
-    response = await service.finish(http, work)
+    questions, request = await service.read(http, parse)
+    response = await service.decide(http, request)
     usage = {
         "input_tokens": response.usage.input_tokens,
         "input_tokens_details": {"cached_tokens": response.usage.x_cached_tokens, "cache_write_tokens": 0},
@@ -87,7 +100,7 @@ def to_request(asked: DecisionRequest) -> Request:
     images: list[Attachment] = []
     state = _state(asked.input, images)
     questions = {str(i): _question(question, images, ("questions", i)) for i, question in enumerate(asked.questions)}
-    return assemble(state, questions, images)
+    return assemble(state, questions, images, max_pixels=asked.x_max_pixels, orders=asked.x_orders)
 
 
 def _state(given: Any, images: list[Attachment]) -> Any:
@@ -104,27 +117,28 @@ def _item(item: dict[str, Any], images: list[Attachment], loc: Location) -> dict
         return {key: value for key, value in item.items() if key != "role"} | output
     if not isinstance(item.get("role"), str):
         raise RequestError("must be a message with a role, a tool call or a tool's output", loc)
+    with at(*loc):
+        refuse_unknown_images(item, ("role", "content"))
     return {"role": item["role"], "content": _text(item.get("content"), images, (*loc, "content"))}
 
 
 def _text(content: Any, images: list[Attachment], loc: Location) -> str:
+    """The content as one text, with a reference in place of each image, which is appended to `images`."""
     if isinstance(content, str):
-        return content
+        return str(lift_images(content, images, loc))
+    if isinstance(content, dict):  # a computer call's output is a single part
+        return _part(content, images, loc)
     return "\n".join(_part(part, images, (*loc, index)) for index, part in enumerate(_objects(content, loc)))
 
 
 def _part(part: dict[str, Any], images: list[Attachment], loc: Location) -> str:
-    match part:
+    match lift_images(part, images, (*loc, "image_url") if "image_url" in part else loc):
+        case str(reference):
+            return reference
         case {"type": "input_text" | "output_text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": "input_json", "data": data}:
             return json.dumps(data, ensure_ascii=False)
-        case {"type": "input_image", "image_url": str(url)}:
-            with at(*loc, "image_url"):
-                check_image_count(len(images) + 1)
-                image = Image.from_base64(url)
-            images.append(Attachment(image, image.reference, (*loc, "image_url")))
-            return image.reference
     raise RequestError("must be input_text with text, input_image with image_url, or input_json with data", loc)
 
 
@@ -142,9 +156,13 @@ def _question(question: DecisionQuestion, images: list[Attachment], loc: Locatio
     if question.choices:
         return {"type": "choice", **asked, "criteria": _options(question.choices, (*loc, "choices"))}
     if question.levels:
-        levels = [f"{each.label}: {each.description}" if each.description else each.label for each in question.levels]
+        levels = [_level(level, images, (*loc, "levels", index)) for index, level in enumerate(question.levels)]
         return {"type": "score", **asked, "criteria": levels}
     return {"type": "noul", **asked}
+
+
+def _level(level: DecisionLevel, images: list[Attachment], loc: Location) -> str:
+    return f"{level.label}: {_text(level.description, images, loc)}" if level.description else level.label
 
 
 def _options(choices: list[DecisionChoice], loc: Location) -> dict[str, str | None]:
@@ -152,7 +170,7 @@ def _options(choices: list[DecisionChoice], loc: Location) -> dict[str, str | No
     if len(set(values)) < len(values):
         raise RequestError("each value may appear only once", loc)
     names = [value if isinstance(value, str) else json.dumps(value) for value in values]
-    if len(set(names)) < len(names):  # both true and "true"
+    if len(set(names)) < len(names):  # the values include both true and "true", so quotes must tell them apart
         names = [json.dumps(value, ensure_ascii=False) for value in values]
     return {name: choice.description or None for name, choice in zip(names, choices, strict=True)}
 

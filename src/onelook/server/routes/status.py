@@ -9,6 +9,8 @@ from pydantic import BaseModel, Field
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 
+from onelook.protocol.calibration import Calibration
+from onelook.server.plumbing.guard import has_key
 from onelook.server.plumbing.service import service_of
 
 router = APIRouter(tags=["Status"])
@@ -17,7 +19,17 @@ router = APIRouter(tags=["Status"])
 class Health(BaseModel):
     status: Literal["ready"]
     model: str
+    x_device: str
+    x_dtype: str
+    x_kernels: str = Field(description="Which implementation of the model's operations runs.")
+    x_graphs: list[str] = Field(description="The parts of the model that run as CUDA graphs.")
+    x_fallbacks: list[str] = Field(description="What runs on a slower path than this device should allow, and why.")
     x_fingerprint: str = Field(description="Differs with the weights, and with settings that change their answers.")
+    x_known_fingerprints: dict[str, str] = Field(
+        description="Each fingerprint under which this model may have stored answers, with its precision."
+    )
+    x_model_fingerprint: str = Field(description="Of the model and its recipe alone. A calibration is tied to it.")
+    x_calibration: Calibration | None = Field(None, description="The one in force. It needs a key, if there are keys.")
     x_notice: str | None = Field(None, description="What to know before trusting this model's answers.")
 
 
@@ -45,8 +57,21 @@ class Models(BaseModel):
 @router.get("/health", summary="Whether the model is ready", response_model_exclude_none=True)
 async def health(http: Request) -> Health:
     """Needs no key. While `onelook serve` loads and warms up the model, the status is 503."""
-    info = service_of(http).engine.info
-    return Health(status="ready", model=info.model, x_fingerprint=info.fingerprint, x_notice=info.notice)
+    info, keys = service_of(http).engine.info, service_of(http).settings.api_keys
+    return Health(
+        status="ready",
+        model=info.model,
+        x_device=info.device,
+        x_dtype=info.dtype,
+        x_kernels=info.kernels,
+        x_graphs=list(info.graphs),
+        x_fallbacks=list(info.fallbacks),
+        x_fingerprint=info.fingerprint,
+        x_known_fingerprints=dict(info.known_fingerprints),
+        x_model_fingerprint=info.model_fingerprint,
+        x_calibration=info.calibration if not keys or has_key(http.headers, keys) else None,  # it quotes questions
+        x_notice=info.notice,
+    )
 
 
 @router.get("/v1/models", summary="The names that responses can carry")
