@@ -17,14 +17,14 @@ def gated_delta_net(qkv: Tensor, ba: Tensor, weights: DeltaWeights, state: Delta
     inputs = torch.cat([tails.flatten(0, 1), qkv.float()])
     mixed = functional.silu(_convolve(_rows(inputs, chunks.windows), weights.conv))
     qk, v = mixed.split([qkv.shape[1] - heads * value_size, heads * value_size], dim=2)
-    q, k = _unit_heads(qk.unflatten(2, (-1, key_size)), 2 * heads).chunk(2, dim=2)
+    q, k = _unit_heads(qk.unflatten(2, (-1, key_size)), 2 * heads).flatten(2).chunk(2, dim=2)
 
     b, a = _rows(ba, chunks.tokens).float().chunk(2, dim=2)
     real = chunks.real[..., None]  # padding neither writes to the state nor lets it decay
     beta, log_decay = real * b.sigmoid(), real * weights.decay_rate * functional.softplus(a + weights.dt_bias)
 
-    by_head = (x.unflatten(2, (heads, -1)) if x.dim() == 3 else x for x in (q, k, v, beta, log_decay))
-    out, kept = _delta_rule(*(x.transpose(1, 2).flatten(0, 1) for x in by_head), memory, chunks.waves)
+    by_head = [x.unflatten(2, (heads, -1)).transpose(1, 2).flatten(0, 1) for x in (q, k, v, beta, log_decay)]
+    out, kept = _delta_rule(by_head, memory, chunks.waves)
     if kept:
         state.recurrent[chunks.targets] = torch.cat(kept)
         state.tails[chunks.targets] = _rows(inputs, chunks.tails)
@@ -55,9 +55,7 @@ def _unit_heads(x: Tensor, heads: int) -> Tensor:
     return x if x.shape[2] == heads else x.repeat_interleave(heads // x.shape[2], dim=2)
 
 
-def _delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, memory: Tensor, waves: list[Wave]
-) -> tuple[Tensor, list[Tensor]]:
+def _delta_rule(inputs: list[Tensor], memory: Tensor, waves: list[Wave]) -> tuple[Tensor, list[Tensor]]:
     """For each token: `S *= decay; u = beta * (v - k S); S += kᵀ u; out = q S / √(key size)`.
 
     The inputs are `[chunks × heads, tokens, channels]`. Returns the outputs, and the states that the waves keep.
@@ -66,6 +64,7 @@ def _delta_rule(
     triangular solve gives `u = u_fresh - u_per_state @ S` for all chunks. The solve is by substitution: a series of
     powers would save it, but loses every digit when the keys are all alike, as they are on a blank screen.
     """
+    q, k, v, beta, log_decay = inputs
     heads, size, scale = memory.shape[1], k.shape[1], k.shape[2] ** -0.5
     total = log_decay.cumsum(1)
     since_start, between = total.exp(), (total - total.mT).tril().exp().tril()

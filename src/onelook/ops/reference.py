@@ -94,8 +94,8 @@ class ReferenceOps:
             return queries
         blocks = batch.layout(layouts.query_blocks, self.device)
         outs = [
-            _attention(part, *(pool.index_select(0, block.rows) for pool in cache), block.visible)
-            for part, block in zip(queries.split([block.queries for block in blocks]), blocks, strict=True)
+            _attention(part, cache.keys.index_select(0, rows), cache.values.index_select(0, rows), visible)
+            for part, (_, rows, visible) in zip(queries.split([block.queries for block in blocks]), blocks, strict=True)
         ]
         return torch.cat(outs)
 
