@@ -20,6 +20,7 @@ from onelook.cli.parity import parity
 from onelook.cli.pull import pull
 from onelook.cli.serve import serve
 from onelook.cli.terminal import say
+from onelook.cli.train import train
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
@@ -30,6 +31,7 @@ app.command()(mcp)
 app.command()(batch)
 app.command("eval")(evaluate)
 app.command()(calibrate)
+app.command()(train)
 app.command()(bench)
 app.command()(parity)
 app.command()(inspect)

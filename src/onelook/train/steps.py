@@ -1,0 +1,84 @@
+"""What is done with one screenshot: a step of training, or a measurement."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from onelook.checkpoint import AdapterKey
+from onelook.measure.dataset import Example
+from onelook.model.qwen import Logits
+from onelook.prompt.prompts import Ask
+from onelook.train.dataset import Subject
+from onelook.train.exercises import Exercise, Reader
+from onelook.train.passes import Passes, divide
+
+MAX_GRADIENT_NORM = 1.0
+_LEAST_PROBABILITY = 1e-15
+
+
+class Score(NamedTuple):
+    """How the model does on the held-out questions."""
+
+    questions: int
+    right: int
+    log_loss: float
+    """The mean over the questions."""
+
+    def beats(self, other: "Score") -> bool:
+        """Accuracy comes first, because calibration can mend a log loss afterwards."""
+        return math.isfinite(self.log_loss) and (self.right, -self.log_loss) > (other.right, -other.log_loss)
+
+
+def add_gradients(passes: Passes, exercises: Sequence[Exercise], adapter: AdapterKey) -> float:
+    """Add the gradients of the exercises' summed loss to the adapter's, and return that loss."""
+    total, prompts = 0.0, [exercise.prompt for exercise in exercises]
+    for span, _ in divide(prompts):
+        logits = passes.logits(prompts[span], adapter)
+        loss = torch.stack([exercise.loss(row) for exercise, row in zip(exercises[span], logits, strict=True)]).sum()
+        loss.backward()
+        total += loss.item()
+    return total
+
+
+def train_step(
+    subject: Subject, reader: Reader, passes: Passes, optimizer: torch.optim.Optimizer, shuffler: random.Random
+) -> bool:
+    """One update from all the questions about a subject. False, with no update, if the gradient is not finite."""
+    optimizer.zero_grad()
+    exercises = [exercise for example in subject.examples for exercise in reader.exercises(example, shuffler)]
+    add_gradients(passes, exercises, subject.adapter)
+    if not torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], MAX_GRADIENT_NORM).isfinite():
+        return False
+    optimizer.step()
+    return True
+
+
+def measure(subjects: Sequence[Subject], reader: Reader, passes: Passes, advance: Callable[[], None]) -> Score:
+    """The questions are asked as they were written, and answered as the engine would answer them."""
+    right, losses = 0, []
+    for examples, adapter in subjects:
+        for example in examples:
+            for name, shares in _probabilities(example, adapter, reader, passes).items():
+                right += shares.index(max(shares)) in example.labels[name]
+                losses.append(-math.log(sum(shares[i] for i in set(example.labels[name])) + _LEAST_PROBABILITY))
+        advance()
+    return Score(len(losses), right, sum(losses) / len(losses))
+
+
+@torch.no_grad()
+def _probabilities(example: Example, adapter: AdapterKey, reader: Reader, passes: Passes) -> dict[str, list[float]]:
+    plan = reader.recipe.plan(*reader.read(example))
+    step = next(plan)
+    while True:
+        assert isinstance(step, Ask)
+        prompts = list(step)
+        rows: list[Logits] = [
+            row.cpu().numpy() for span, _ in divide(prompts) for row in passes.logits(prompts[span], adapter)
+        ]
+        try:
+            step = plan.send(rows)
+        except StopIteration as finished:
+            return {name: shares.tolist() for name, shares in finished.value.items()}
