@@ -3,17 +3,13 @@
 from random import Random
 from statistics import fmean
 
-import pytest
-
 import onelook
 from onelook import Choice, Image
 from onelook.demo.questions import TOPICS
 from onelook.demo.screens import Screen
-from onelook.ops.cpu.int8 import fastest_int8
 from support.requests import largest_error, probabilities
 
 
-@pytest.mark.skipif(not fastest_int8(), reason="int8 sums saturate on this CPU")
 def test_int8_keeps_the_demo_models_answers():
     rng, right, errors = Random(2), [], []
     with onelook.load("demo", dtype="int8") as rough, onelook.load("demo", device="cpu", dtype="float32") as exact:

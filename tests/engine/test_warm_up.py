@@ -5,8 +5,6 @@ import sys
 
 import pytest
 
-from onelook.ops.cpu.int8 import fastest_int8
-
 AFTER_LOADING = """
 import sys
 
@@ -23,6 +21,6 @@ with onelook.load("demo", device="cpu", dtype=sys.argv[1]) as engine:
 """
 
 
-@pytest.mark.parametrize("dtype", ["auto", *["int8"] * bool(fastest_int8())])
+@pytest.mark.parametrize("dtype", ["auto", "int8"])
 def test_no_request_waits_for_a_kernel(dtype):
     assert subprocess.check_output([sys.executable, "-c", AFTER_LOADING, dtype], text=True).split() == []

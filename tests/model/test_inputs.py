@@ -21,7 +21,7 @@ def test_embeddings_and_positions_with_two_images(checkpoint, oracle):
         oracle.logits(oracle.encode_prompt(f"<|im_start|>Before{image}between{image}after", images))
 
     opened = open_checkpoint(checkpoint / "base", checkpoint / "adapter")
-    model, reader = Model(opened, CpuOps(torch.float32)), ImageReader(opened.config.vision, opened.preprocessing, 0)
+    model, reader = Model(opened, CpuOps("float32")), ImageReader(opened.config.vision, opened.preprocessing, 0)
     first, second = (reader.read(Image(image)) for image in images)
     parts = [Control("<|im_start|>"), "Before", first, "between", second, "after"]
     prompt = Prompter(opened.tokenizer(), opened.config, 1000).build(parts, [])

@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from onelook.ops.cpu import hardware, products
+from onelook.ops.cpu import hardware, onednn
 from onelook.ops.cpu.backend import CpuOps
-from onelook.ops.cpu.int8_vnni import VnniMatrix
-from onelook.ops.interface import DeltaState, DeltaWeights, KeyValues, Norm, Rotation
-from onelook.ops.plain_linear import PlainLinear
+from onelook.ops.cpu.onednn_int8 import OneDnnInt8Linear
+from onelook.ops.interface import DeltaState, DeltaWeights, KeyValues, Lora, Norm, Rotation
 from onelook.ops.reference import ReferenceOps
 from support.forests import ROWS, SLOTS, ragged_batch
 
@@ -15,12 +14,11 @@ PLAIN = ReferenceOps(torch.device("cpu"), torch.float32)
 LENGTHS = [3, 1, 2, 150, 1, 33, 64, 290]
 
 
-@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
-def ops(request):
+@pytest.fixture(params=["float32", "bfloat16"])
+def ops(request, monkeypatch):
     torch.manual_seed(0)
-    ops = CpuOps(request.param)
-    ops.matrix_units = False
-    return ops
+    monkeypatch.setattr(hardware, "has", lambda feature, has=hardware.has: feature != "amx-bf16" and has(feature))
+    return CpuOps(request.param)
 
 
 def random(ops, *shape, scale=1.0):
@@ -90,38 +88,24 @@ def test_delta_net(ops, key_size, value_size, taps):
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("tokens", [1, 5, 20])
-def test_products(ops, stored, tokens, monkeypatch):
-    monkeypatch.setattr(products, "WIDENED_VALUES", 64 * 99)
+def test_linear(ops, stored, tokens, monkeypatch):
+    monkeypatch.setattr(onednn, "WIDENED_VALUES", 64 * 99)
     parts, bias = [(torch.randn(n, 99) / 20).to(stored) for n in (150, 7)], torch.randn(157) / 10
-    x = random(ops, tokens, 99)
-    matrix, expected = ops.matrix(parts, bias), x.float() @ torch.cat(parts).float().T
-    assert_close(matrix(x), expected + bias)
-    matrix.pack()
-    assert_close(matrix(x), expected + bias)
+    x, lora = random(ops, tokens, 99), Lora(torch.randn(4, 99) / 10, torch.randn(7, 4) / 10)
+    linear, expected = ops.linear(parts, bias, {"text": [None, lora]}), x.float() @ torch.cat(parts).float().T
+    assert_close(linear(x), expected + bias)
+    linear.pack()
+    assert_close(linear(x), expected + bias)
+    assert_close(linear(x, "text")[:, 150:], (expected + bias)[:, 150:] + x.float() @ lora.down.T @ lora.up.T)
     assert_close(ops.logits(x.float(), parts[0]), expected[:, :150])
 
 
-def test_products_are_plain_without_onednn(monkeypatch):
+def test_without_onednn_decoding_still_reads_the_weights_as_they_are_stored(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
-    assert isinstance(CpuOps(torch.float32).matrix([torch.ones(4, 4)]), PlainLinear)
     assert not hardware.has_fast_bfloat16()
-    assert not VnniMatrix.is_exact()
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({}, 8),
-        ({"cpu.max": "max 100000\n"}, 8),
-        ({"cpu.max": "250000 100000\n"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
-    ],
-)
-def test_threads_follow_affinity_and_quota(tmp_path, monkeypatch, files, cores):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert hardware.usable_cores(tmp_path) == cores
+    assert not OneDnnInt8Linear.is_exact()
+    weight, x = torch.randn(40, 64).bfloat16(), torch.randn(20, 64)
+    linear, expected = CpuOps("float32").linear([weight]), x @ weight.float().T
+    assert_close(linear(x), expected)
+    monkeypatch.delattr(linear, "product")
+    assert_close(linear(x[:1]), expected[:1])

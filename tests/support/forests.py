@@ -20,3 +20,13 @@ def ragged_batch(lengths, seed=0, cached=37):
         runs.append(Run(length, source, NO_SLOT if leaf else number, context, output=leaf or number % 2 == 0))
         parents.append((number, context))
     return Batch(tuple(runs))
+
+
+def chain(lengths):
+    """One prompt, cut into runs of these lengths."""
+    ends = np.cumsum(lengths).tolist()
+    runs = (
+        Run(n, i - 1 if i else NO_SLOT, i, np.arange(end), output=False)
+        for i, (n, end) in enumerate(zip(lengths, ends, strict=True))
+    )
+    return Batch(tuple(runs))

@@ -6,8 +6,8 @@ from onelook.checkpoint import AdapterKey
 from onelook.model.qwen import Model
 from onelook.ops.batch import NO_SLOT, Batch, Run
 
-_TOKENS = 16
-"""More than a CPU gives to its kernel for a few tokens, which the logits use. So are the patches."""
+_TOKENS = 128
+"""Enough for every kernel: a CPU has others for a few tokens, and quantizes keys only once they fill a block."""
 
 
 def warm(model: Model, adapter: AdapterKey | None) -> None:

@@ -1,247 +1,326 @@
-"""Flash attention over runs and their contexts, with float32 scores.
+"""Flash attention over runs and their contexts, on the same tiles as the projections.
 
 Queries lie across a vector's lanes, so the softmax needs no sum across lanes, and the heads that share a key share
-its loads. A thread takes a block of queries past the keys a block at a time; only one tile of scores ever exists.
+its loads. A task takes some queries past the keys a block at a time, and only one tile's scores ever exist. Scores are
+float32, and in units of log 2.
 
-In int16, each query and key is scaled to one length, as is each channel of a block of values, and weights count from
-their block's largest. By Cauchy-Schwarz no sum can overflow.
+In int16, a query's own block of keys is still multiplied in float32. Its scales would otherwise depend on later tokens,
+and so on how a prompt was cut into passes.
 """
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
-import torch
+import numpy as np
 from numba import float32, prange
 from torch import Tensor
 
-from onelook.ops.batch import Batch
-from onelook.ops.cpu.elementwise import inverse_norm
+from onelook.ops.batch import Batch, Indexes
+from onelook.ops.cpu import buffers
+from onelook.ops.cpu.attention_blocks import (
+    CHANNEL_SCALES,
+    INVERSE_LENGTHS,
+    KEYS,
+    LOG_LENGTHS,
+    MASKED,
+    WEIGHT_BITS,
+    BlockLayout,
+    Blocks,
+    block_layout,
+    gather,
+    pack_blocks,
+    packing_scratch,
+)
 from onelook.ops.cpu.hardware import LANES
-from onelook.ops.cpu.int16 import NORM
-from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine, workspace
-from onelook.ops.cpu.simd import ahead, exp2, get, larger, load, prefetch, put, rough_exp2, row, smaller, splat
-from onelook.ops.cpu.transpose import transpose
-from onelook.ops.cpu.words import add_products, in_integers, integer_sums, values_per_word, word
-from onelook.ops.cpu.work_queue import counter, take_one
+from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine, thread_count, workspace
+from onelook.ops.cpu.quantize import INT16_LENGTH, pack_panel, scratch_for
+from onelook.ops.cpu.simd import (
+    LINE,
+    ahead,
+    exp2,
+    get,
+    integer_words,
+    lane_max,
+    load,
+    load_line,
+    maximum,
+    minimum,
+    nearest,
+    put,
+    rough_exp2,
+    row,
+    splat,
+)
+from onelook.ops.cpu.tile import FLOAT32_TILE, ROWS, Tile, multiply, panel_size, write_starts
+from onelook.ops.cpu.transpose import SIDE, transpose
+from onelook.ops.cpu.work_queue import next_task, work_queue
 
 QUERIES = 256
-ROWS = 8 if LANES == 32 else 6
-"""Accumulators in `_multiply`."""
-KEYS = 16 * ROWS
-_HUGE = 1e30
-_WEIGHT_BITS = 14
-_VALUE_NORM = 2e9 / 2**_WEIGHT_BITS / math.sqrt(KEYS)
+"""The most queries in a task. They share each block of keys while it is in the first-level cache."""
+_REFERENCE_STEP = 32
+"""Weights count from a multiple of this near their query's highest score, so its totals seldom need rescaling."""
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, *, causal: bool, in_int16: bool) -> Tensor:
-    out = torch.empty(queries.shape, dtype=queries.dtype)
-    size = -(-queries.shape[2] // ROWS) * ROWS
-    scratch = workspace(QUERIES * (2 * size + 4) + KEYS * (2 * size + LANES + 1) + 2 * size)
-    precision = torch.empty(0, dtype=torch.int32 if in_int16 else queries.dtype)
-    runs = batch.starts, batch.contexts, batch.context_starts
-    _attend(precision, queries, keys, values, *runs, causal, counter(), scratch.zero_(), out)
+class _Memory(NamedTuple):
+    """Where things lie in a thread's scratch memory. The first four repeat every `tile` values, for each tile."""
+
+    float_queries: int
+    integer_queries: int
+    totals: int
+    """`[channel, lane]`: the weighted sum of the values so far."""
+    state: int
+    """Three vectors: the sum of the weights so far, the score that they count from, and the last key that is seen."""
+    tile: int
+    zeros: int
+    scores: int
+    weights: int
+    rows: int
+    float_keys: int
+    float_values: int
+    quantizing: int
+    size: int
+
+
+def attend(
+    tile: Tile,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    batch: Batch,
+    in_int16: Callable[[Batch], Blocks],
+    *,
+    causal: bool,
+) -> Tensor:
+    """Attention to the blocks that `in_int16` lists, and in float32 to the rest of each query's context."""
+    _, heads, size = queries.shape
+    key_heads, layout, blocks = keys.shape[1], block_layout(tile, size), batch.layout(in_int16)
+    packed = buffers.array(key_heads, len(blocks.rows), layout.size)
+    if len(blocks.rows):
+        scratch = workspace(packing_scratch(tile, size))
+        pack_blocks(tile, layout, keys, values, blocks.rows, blocks.samples, work_queue(), scratch, packed)
+    out, memory = buffers.tensor(*queries.shape, dtype=queries.dtype), _memory(tile, layout, size)
+    tasks = batch.layout(_tasks, in_int16, causal, heads // key_heads, -(-4 * thread_count() // key_heads))
+    tables = tasks, batch.contexts, blocks.used
+    _attend(tile, layout, memory, queries, keys, values, packed, *tables, work_queue(), workspace(memory.size), out)
     return out
+
+
+def _memory(tile: Tile, layout: BlockLayout, size: int) -> _Memory:
+    padded, tiles = 2 * layout.words + SIDE, QUERIES // LANES
+    own = np.cumsum([0, padded * LANES, panel_size(tile.right, layout.words), padded * LANES, 3 * LANES]).tolist()
+    block, weights = (KEYS + 2 * SIDE) * padded, panel_size(tile.right, KEYS // 2)
+    shared = [tiles * own[-1], LANES, KEYS * LANES, weights, block, block, block, scratch_for(tile.right, size)]
+    return _Memory(*own, *np.cumsum(shared).tolist())
+
+
+def _tasks(batch: Batch, in_int16: Callable[[Batch], Blocks], causal: bool, group: int, wanted: int) -> Indexes:
+    """The tasks of one key head, the longest first, each as the row of numbers that `_task` unpacks.
+
+    A run's queries are counted by position, and then by the `group` of heads that share the key head. The causal
+    queries of one task lie in one block, so they all have the same earlier blocks.
+    """
+    blocks, tasks = batch.layout(in_int16), []
+    most = min(QUERIES, -(-int(batch.starts[-1]) * group // (wanted * LANES)) * LANES)
+    for index, run in enumerate(batch.runs):
+        used, used_end = blocks.used_starts[index : index + 2].tolist()
+        end, context = len(run.context), int(batch.context_starts[index])
+        token_offset, start = int(batch.starts[index + 1]) - end, end - run.length
+        while start < end:
+            stop = min(end, (start // KEYS + 1) * KEYS) if causal else end
+            whole = min(used_end - used, start // KEYS) if causal else used_end - used
+            pieces = -(-(stop - start) * group // most)
+            each = -(-(stop - start) * group // (pieces * LANES)) * LANES
+            for first in range(start * group, stop * group, each):
+                count = min(each, stop * group - first)
+                seen = (first + count - 1) // group + 1 if causal else end
+                tasks.append((first, count, seen, 0 if causal else end, token_offset, context, used, whole))
+            start = stop
+    return np.array(sorted(tasks, key=lambda task: -task[1] * task[2]), np.int64)
 
 
 @kernel
 def _attend(
-    precision: Array,
+    tile: Tile,
+    layout: BlockLayout,
+    places: _Memory,
     queries: Array,
     keys: Array,
     values: Array,
-    starts: Array,
+    packed: Array,
+    tasks: Array,
     contexts: Array,
-    context_starts: Array,
-    causal: bool,
-    taken: Array,
+    used: Array,
+    queue: Array,
     scratch: Array,
     out: Array,
 ) -> None:
-    group = queries.shape[1] // keys.shape[1]
     for thread in prange(len(scratch)):
-        task, mine = 0, take_one(taken)
-        for run in range(len(starts) - 1):
-            tokens = slice(starts[run], starts[run + 1])
-            context = contexts[context_starts[run] : context_starts[run + 1]]
-            for head in range(keys.shape[1]):
-                for first in range(0, (starts[run + 1] - starts[run]) * group, QUERIES):
-                    if task == mine:
-                        like, memory = row(precision, ()), row(scratch, (thread,))
-                        _block(like, queries[tokens], keys, values, context, head, first, causal, memory, out[tokens])
-                        mine = take_one(taken)
-                    task += 1
+        while True:
+            head, task = divmod(next_task(queue), len(tasks))
+            if head >= len(packed):
+                break
+            tables, memory = (tasks[task], contexts, used), row(scratch, (thread,))
+            _task(tile, layout, places, queries, keys, values, packed, *tables, head, memory, out)
 
 
 @routine
-def _block(
-    like: Pointer,
+def _task(
+    tile: Tile,
+    layout: BlockLayout,
+    places: _Memory,
     queries: Array,
     keys: Array,
     values: Array,
-    context: Array,
+    packed: Array,
+    task: Array,
+    contexts: Array,
+    used: Array,
     head: int,
-    first: int,
-    causal: bool,
     memory: Pointer,
     out: Array,
 ) -> None:
-    """Up to `QUERIES` of a run's queries that use one key head, counted by token and then by query head."""
-    tokens, heads, size = queries.shape
-    group, padded = heads // keys.shape[1], -(-size // ROWS) * ROWS
-    count = min(QUERIES, tokens * group - first)
-    lanes = -(-count // LANES) * LANES
-    per = values_per_word(like)
-    words, scale = size // per, math.log2(math.e) / math.sqrt(size)
+    # The task's queries see up to `end`, and each sees at least `all_see` keys. The first `whole` blocks are in int16.
+    first, count, end, all_see = task[0], task[1], task[2], task[3]
+    token_offset, context, first_used, whole = task[4], task[5], task[6], task[7]
+    group, size, stride = queries.shape[1] // keys.shape[1], queries.shape[2], 2 * layout.words
+    tiles, rows = -(-count // LANES), ahead(memory, places.rows)
+    put(memory, places.zeros, splat(0))
 
-    query_words = memory  # [tile, word, lane]
-    totals = ahead(query_words, QUERIES * padded)  # [tile, channel, lane]
-    peaks = ahead(totals, QUERIES * padded)
-    sums = ahead(peaks, QUERIES)
-    visible = ahead(sums, QUERIES)  # how many keys each query sees
-    query_scales = ahead(visible, QUERIES)
-    key_words = ahead(query_scales, QUERIES)  # [word, key]
-    value_words = ahead(key_words, KEYS * padded)  # [word of keys, channel]
-    scores = ahead(value_words, KEYS * padded)  # [key, lane]
-    key_scales = ahead(scores, KEYS * LANES)
-    value_scales = ahead(key_scales, KEYS)  # each channel's, then their inverses
+    for index in range(tiles):
+        own = ahead(memory, index * places.tile)
+        for lane in range(LANES):  # Spare lanes repeat the last query.
+            position, member = divmod(first + min(index * LANES + lane, count - 1), group)
+            query = row(queries, (position + token_offset, head * group + member))
+            _scale_row(query, size, math.log2(math.e) / math.sqrt(size), ahead(rows, lane * stride))
+            put(own, places.state + 2 * LANES + lane, max(position, all_see - 1))
+        if whole * KEYS < end:
+            transpose(rows, stride, LANES, size, ahead(own, places.float_queries), LANES)
+        if whole:
+            scales = ahead(row(packed, (head, used[first_used])), CHANNEL_SCALES)
+            quantizing, panel = ahead(memory, places.quantizing), ahead(own, places.integer_queries)
+            pack_panel(tile.right, rows, stride, LANES, size, scales, INT16_LENGTH, quantizing, panel)
+        for channel in range(size + ROWS):
+            put(own, places.totals + channel * LANES, splat(0))
+        put(own, places.state, splat(0))
+        put(own, places.state + LANES, splat(MASKED))
 
-    for lane in range(lanes):
-        token, member = divmod(first + min(lane, count - 1), group)  # spare lanes repeat the last query
-        query, place = row(queries, (token, head * group + member)), lane // LANES * LANES * padded + lane % LANES
-        put(query_scales, lane, _row_words(like, query, size, ahead(query_words, place), LANES) * scale)
-        put(visible, lane, len(context) - (tokens - 1 - token if causal else 0))
-        put(peaks, lane, -_HUGE)
-        put(sums, lane, 0)
-    for i in range(lanes * padded):
-        put(totals, i, 0)
+    for number in range(whole):
+        block = row(packed, (head, used[first_used + number]))
+        for index in range(tiles):
+            _integer_block(tile, layout, places, block, size, ahead(memory, index * places.tile), memory)
+    for start in range(whole * KEYS, end, KEYS):
+        block_rows = contexts[context + start : context + min(end, start + KEYS)]
+        _float_panels(places, keys, values, block_rows, head, stride, memory)
+        for index in range(tiles):
+            _float_block(places, start, size, ahead(memory, index * places.tile), memory)
 
-    end = int(get(visible, lanes - 1))
-    for start in range(0, end, KEYS):
-        taken = -(-min(KEYS, end - start) // ROWS) * ROWS
-        _key_words(like, keys, values, context[start:], head, taken, value_words, key_scales)  # free until below
-        transpose(value_words, words, taken, words, key_words, KEYS)
-        _value_words(like, values, context[start:], head, taken, padded, value_words, value_scales)
-        for lane in range(0, lanes, LANES):
-            if get(visible, lane + LANES - 1) <= start:
-                continue
-            tile, total = ahead(query_words, lane * padded), ahead(totals, lane * padded)
-            for key in range(0, taken, ROWS):
-                products = _multiply(like, ahead(key_words, key), KEYS, tile, words)
-                for i in range(ROWS):
-                    put(scores, (key + i) * LANES, _unscaled(like, products[i], key_scales, key + i))
-            if get(visible, lane) < start + taken:
-                _mask(scores, taken, load(visible, lane) - splat(start))
-            fade, gain = _softmax(like, scores, taken, load(query_scales, lane), ahead(peaks, lane), ahead(sums, lane))
-            for channel in range(0, padded, ROWS):
-                products = _multiply(like, ahead(value_words, channel), padded, scores, taken // per)
-                for i in range(ROWS):
-                    own = ahead(total, (channel + i) * LANES)
-                    put(own, 0, load(own, 0) * fade + _unscaled(like, products[i], value_scales, channel + i) * gain)
-
-    for lane in range(count):
-        token, member = divmod(first + lane, group)
-        result, place = row(out, (token, head * group + member)), lane // LANES * LANES * padded + lane % LANES
-        share = float32(1) / get(sums, lane)
-        for i in range(size):
-            put(result, i, get(totals, place + i * LANES) * share)
+    for index in range(tiles):
+        own = ahead(memory, index * places.tile)
+        transpose(ahead(own, places.totals), LANES, size, LANES, rows, stride)
+        for lane in range(min(LANES, count - index * LANES)):
+            position, member = divmod(first + index * LANES + lane, group)
+            result = row(out, (position + token_offset, head * group + member))
+            _scale_row(ahead(rows, lane * stride), size, float32(1) / get(own, places.state + lane), result)
 
 
 @inlined
-def _row_words(like: Pointer, x: Pointer, size: int, out: Pointer, stride: int) -> float:
-    """A query or a key as words. Returns their scale."""
-    per = values_per_word(like)
-    steps = float32(NORM) * inverse_norm(x, size, 1, 1e-20) if in_integers(like) else float32(1)
-    words = size // per
-    for i in range(words):
-        put(out, i * stride, word(like, get(x, i) * steps, get(x, size - words + i) * steps))
-    scale: float = float32(1) / steps
-    return scale
+def _scale_row(x: Pointer, size: int, factor: float, out: Pointer) -> None:
+    for i in range(size):
+        put(out, i, get(x, i) * float32(factor))
 
 
 @routine
-def _key_words(
-    like: Pointer, keys: Array, values: Array, context: Array, head: int, count: int, out: Pointer, scales: Pointer
+def _integer_block(
+    tile: Tile, layout: BlockLayout, places: _Memory, block: Pointer, size: int, own: Pointer, memory: Pointer
 ) -> None:
-    """A row of words for each key, while its value is fetched. Past the end, the last key repeats, to be masked."""
-    size, last = keys.shape[2], len(context) - 1
-    for j in range(count):
-        for i in range(0, size, 16):
-            prefetch(row(keys, (context[min(j + 4, last)], head)), i)
-            prefetch(row(values, (context[min(j, last)], head)), i)
-        key, words = row(keys, (context[min(j, last)], head)), ahead(out, j * (size // values_per_word(like)))
-        put(scales, j, _row_words(like, key, size, words, 1))
+    """Add a packed block to one tile of queries."""
+    zeros, scores, weights = ahead(memory, places.zeros), ahead(memory, places.scores), ahead(memory, places.weights)
+    queries = ahead(own, places.integer_queries)
+    for index in range(KEYS // ROWS):
+        panel, target = ahead(block, layout.keys + index * layout.key_panel), ahead(scores, index * ROWS * LANES)
+        multiply(tile, panel, queries, layout.words, zeros, 0, target, LANES, target)
+
+    even = odd = splat(MASKED)
+    for key in range(0, KEYS, 2):
+        even = maximum(even, load(scores, key * LANES) + get(block, LOG_LENGTHS + key))
+        odd = maximum(odd, load(scores, (key + 1) * LANES) + get(block, LOG_LENGTHS + key + 1))
+    floor = maximum(even, odd) - WEIGHT_BITS
+    # A score that is not finite must spoil the result, and `exp2` alone would hide it.
+    low_sum = high_sum = load(scores, 0) * 0
+    for word in range(KEYS // 2):
+        key = word + (word & -LINE)  # A word holds two keys that are `LINE` apart, as those of the values do.
+        low = rough_exp2(load(scores, key * LANES) - floor + get(block, LOG_LENGTHS + key))
+        high = rough_exp2(load(scores, (key + LINE) * LANES) - floor + get(block, LOG_LENGTHS + key + LINE))
+        low_sum = low_sum + low * get(block, INVERSE_LENGTHS + key)
+        high_sum = high_sum + high * get(block, INVERSE_LENGTHS + key + LINE)
+        put(weights, word * LANES, integer_words((low, high)))
+    scale = exp2(floor - _reference(places, floor + WEIGHT_BITS, size, own))
+    put(own, places.state, load(own, places.state) + (low_sum + high_sum) * scale)
+    put(weights, KEYS // 2 * LANES, scale)
+    write_starts(tile.right, weights, KEYS // 2)
+
+    for index in range(-(-size // ROWS)):
+        panel = ahead(block, layout.values + index * layout.value_panel)
+        totals = ahead(own, places.totals + index * ROWS * LANES)
+        multiply(tile, panel, weights, KEYS // 2, totals, LANES, totals, LANES, totals)
 
 
 @routine
-def _value_words(
-    like: Pointer, values: Array, context: Array, head: int, count: int, padded: int, out: Pointer, scales: Pointer
+def _float_panels(
+    places: _Memory, keys: Array, values: Array, context: Array, head: int, stride: int, memory: Pointer
 ) -> None:
-    size, last, per = values.shape[2], len(context) - 1, values_per_word(like)
-    inverses = ahead(scales, padded)
-    if in_integers(like):
-        for i in range(size):
-            put(scales, i, 1e-20)
-        for j in range(count):
-            x = row(values, (context[min(j, last)], head))
-            for i in range(size):
-                put(scales, i, get(scales, i) + get(x, i) * get(x, i))
-        for i in range(size):
-            put(scales, i, math.sqrt(get(scales, i)) / float32(_VALUE_NORM))
-            put(inverses, i, float32(1) / get(scales, i))
-    for j in range(count // per):
-        low = row(values, (context[min(j * per, last)], head))
-        high = row(values, (context[min(j * per + per - 1, last)], head))
-        for i in range(size):
-            steps = get(inverses, i) if in_integers(like) else float32(1)
-            put(out, j * padded + i, word(like, get(low, i) * steps, get(high, i) * steps))
+    """Lay up to a block of keys and values out as the left operands of float32 tiles."""
+    size, rows, count = keys.shape[2], ahead(memory, places.rows), -(-len(context) // ROWS) * ROWS
+    gather(keys, context, head, count, rows, stride)
+    for key in range(0, count, ROWS):
+        transpose(ahead(rows, key * stride), stride, SIDE, size, ahead(memory, places.float_keys + key * size), ROWS)
+    gather(values, context, head, count, rows, stride)
+    for channel in range(0, size, ROWS):
+        panel = ahead(memory, places.float_values + channel * (KEYS + SIDE))
+        for key in range(count):  # A whole line is quicker to copy, and the next key overwrites what is too much.
+            put(panel, key * ROWS, load_line(rows, key * stride + channel))
 
 
-@inlined
-def _unscaled(like: Pointer, sums: Vector, scales: Pointer, index: int) -> Vector:
-    return integer_sums(sums) * splat(get(scales, index)) if in_integers(like) else sums
+@routine
+def _float_block(places: _Memory, start: int, size: int, own: Pointer, memory: Pointer) -> None:
+    """Add the keys from position `start` on to one tile of queries, masking those that a query does not see."""
+    zeros, scores = ahead(memory, places.zeros), ahead(memory, places.scores)
+    positions = ahead(own, places.state + 2 * LANES)
+    count = min(KEYS, int(get(positions, LANES - 1)) + 1 - start)
+    for key in range(0, count, ROWS):
+        panel, target = ahead(memory, places.float_keys + key * size), ahead(scores, key * LANES)
+        multiply(FLOAT32_TILE, panel, ahead(own, places.float_queries), size, zeros, 0, target, LANES, target)
 
-
-@inlined
-def _mask(scores: Pointer, count: int, visible: Vector) -> None:
+    peak, total = splat(MASKED), splat(0)
     for key in range(count):
-        ceiling = (visible - splat(key + 0.5)) * splat(_HUGE)
-        put(scores, key * LANES, smaller(load(scores, key * LANES), ceiling))
+        score = load(scores, key * LANES)
+        total = total + score * 0  # As in `_integer_block`.
+        score = minimum(score, (load(positions, 0) - float32(start + key - 0.5)) * -MASKED)
+        put(scores, key * LANES, score)
+        peak = maximum(peak, score)
+    reference = _reference(places, peak, size, own)
+    for key in range(count):
+        weight = exp2(load(scores, key * LANES) - reference)
+        put(scores, key * LANES, weight)
+        total = total + weight
+    put(own, places.state, load(own, places.state) + total)
+
+    for channel in range(0, size, ROWS):
+        panel = ahead(memory, places.float_values + channel * (KEYS + SIDE))
+        totals = ahead(own, places.totals + channel * LANES)
+        multiply(FLOAT32_TILE, panel, scores, count, totals, LANES, totals, LANES, totals)
 
 
-@inlined
-def _softmax(
-    like: Pointer, scores: Pointer, count: int, scale: Vector, peaks: Pointer, sums: Pointer
-) -> tuple[Vector, Vector]:
-    """Turn scores into words of weights. Returns what the earlier keys, and these, count for under the running peak."""
-    per, own_peak, total = values_per_word(like), splat(-_HUGE), splat(0)
-    for key in range(0, count, 2):
-        own_peak = larger(own_peak, larger(load(scores, key * LANES), load(scores, (key + 1) * LANES)))
-    ones = word(like, splat(1), splat(1))
-    for j in range(count // per):
-        low = (load(scores, j * per * LANES) - own_peak) * scale + splat(_WEIGHT_BITS)
-        high = (load(scores, (j * per + per - 1) * LANES) - own_peak) * scale + splat(_WEIGHT_BITS)
-        weights = word(like, rough_exp2(low), rough_exp2(high)) if per == 2 else exp2(low)
-        total = add_products(like, total, weights, ones)
-        put(scores, j * LANES, weights)
-    peak = larger(load(peaks, 0), own_peak)
-    fade, gain = exp2((load(peaks, 0) - peak) * scale), exp2((own_peak - peak) * scale)
-    put(peaks, 0, peak)
-    put(sums, 0, load(sums, 0) * fade + (integer_sums(total) if in_integers(like) else total) * gain)
-    return fade, gain
-
-
-@inlined
-def _multiply(like: Pointer, a: Pointer, a_step: int, b: Pointer, steps: int) -> tuple[Vector, ...]:
-    """`Σ a[r + j * a_step] * b[j]` for `ROWS` vectors, all held in registers."""
-    t0 = t1 = t2 = t3 = t4 = t5 = t6 = t7 = splat(0)
-    for j in range(steps):
-        column, lanes = ahead(a, j * a_step), load(b, j * LANES)
-        t0 = add_products(like, t0, splat(get(column, 0)), lanes)
-        t1 = add_products(like, t1, splat(get(column, 1)), lanes)
-        t2 = add_products(like, t2, splat(get(column, 2)), lanes)
-        t3 = add_products(like, t3, splat(get(column, 3)), lanes)
-        t4 = add_products(like, t4, splat(get(column, 4)), lanes)
-        t5 = add_products(like, t5, splat(get(column, 5)), lanes)
-        if ROWS == 8:
-            t6 = add_products(like, t6, splat(get(column, 6)), lanes)
-            t7 = add_products(like, t7, splat(get(column, 7)), lanes)
-    return t0, t1, t2, t3, t4, t5, t6, t7
+@routine
+def _reference(places: _Memory, peak: Vector, size: int, own: Pointer) -> Vector:
+    """The score that each query's weights count from, now that it has seen `peak`. Its totals are rescaled to that."""
+    old = load(own, places.state + LANES)
+    new = maximum(old, nearest(peak * (1 / _REFERENCE_STEP)) * _REFERENCE_STEP)
+    if lane_max(new - old) > 0:
+        fade = exp2(old - new)
+        for channel in range(size):
+            put(own, places.totals + channel * LANES, load(own, places.totals + channel * LANES) * fade)
+        put(own, places.state, load(own, places.state) * fade)
+        put(own, places.state + LANES, new)
+    return new

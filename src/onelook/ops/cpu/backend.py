@@ -1,7 +1,7 @@
 """The tuned CPU ops."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numba
 import numpy as np
@@ -9,91 +9,102 @@ import torch
 from torch import Tensor
 
 from onelook.ops.batch import NO_SLOT, Batch, Run
-from onelook.ops.cpu import attention, delta, elementwise, hardware, int16, products
-from onelook.ops.cpu.dots import dots
-from onelook.ops.cpu.int8 import Int8Kind
-from onelook.ops.cpu.results import result
-from onelook.ops.interface import NO_LORAS, DeltaState, DeltaWeights, KeyValues, Linear, Loras, Norm, Rotation
-from onelook.ops.plain_linear import PlainLinear
+from onelook.ops.cpu import attention, attention_blocks, buffers, delta, elementwise, matmul
+from onelook.ops.cpu.formats import formats
+from onelook.ops.cpu.gemv import gemv
+from onelook.ops.cpu.tile import INT16_TILE
+from onelook.ops.cpu.tiled_linear import TiledLinear
+from onelook.ops.interface import NO_LORAS, Backend, DeltaState, DeltaWeights, KeyValues, Linear, Loras, Norm, Rotation
 from onelook.ops.reference import ReferenceOps
+from onelook.ops.threads import use_threads
 
 
 class CpuOps(ReferenceOps):
     """See `Ops` for what each method computes. Create it on the thread that will use it."""
 
-    def __init__(self, dtype: torch.dtype, *, int8: Int8Kind | None = None, in_int16: bool = False) -> None:
-        """Int16 products take float32 activations. With both, they serve where int8 must not."""
-        super().__init__(torch.device("cpu"), dtype)
-        self.int8, self.in_int16 = int8, in_int16
-        self.precision = "int8" if int8 else "int16" if in_int16 else self.precision
-        self.matrix_units = dtype == torch.bfloat16 and hardware.has("amx-bf16")
+    def __init__(self, dtype: str) -> None:
+        """Kernels take as many threads as PyTorch has on this one."""
         threads = torch.get_num_threads()
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        torch.set_num_threads(threads)  # starting Numba's pool resets the OpenMP count that the two share
+        use_threads(threads)  # Starting Numba's pool resets the OpenMP count that the two share.
+        self.formats = formats(dtype)
+        super().__init__(torch.device("cpu"), self.formats.activations)
+        self.precision = self.formats.precision
+
+    def describe(self) -> Backend:
+        return Backend(f"Numba, {self.formats.kernels}", tuple(self.fallbacks))
 
     def linear(
         self, parts: Sequence[Tensor], bias: Tensor | None = None, loras: Loras = NO_LORAS, *, sensitive: bool = False
     ) -> Linear:
-        layer: Any = PlainLinear(parts, bias, loras, self.device, self.dtype)
-        matrix = self.matrix(parts, bias, sensitive=sensitive)
-        layer.base, layer.pack = matrix, matrix.pack
-        linear: Linear = layer
-        return linear
-
-    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, *, sensitive: bool = False) -> Any:
-        if self.int8 and not sensitive and bias is None and parts[0].shape[1] % self.int8.INPUT_MULTIPLE == 0:
-            return self.int8(parts)
-        if self.in_int16 and all(map(int16.can_multiply, parts)):
-            return int16.Int16Matrix(parts, bias)
-        if not products.can_pack() or (self.dtype == torch.bfloat16 and not hardware.has_fast_bfloat16()):
-            return super().linear(parts, bias)
-        if self.dtype.itemsize > parts[0].dtype.itemsize:
-            return products.WidenedMatrix(parts, bias)
-        return products.PackedMatrix(parts, bias, self.dtype)
+        return (self.formats.sensitive_weights if sensitive else self.formats.weights)(parts, bias, loras)
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         if weight.dtype == torch.float16:
             return super().logits(hidden, weight)
-        out = torch.empty((len(hidden), len(weight)))
-        dots(hidden, weight, out)
+        out = torch.empty((len(hidden), len(weight)), dtype=torch.float32)
+        gemv(hidden, weight, out)
         return out
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
-        out = torch.empty(residual.shape, dtype=self.dtype)
+        out = buffers.tensor(*residual.shape, dtype=self.dtype)
         bias = norm.scale[:0] if norm.bias is None else norm.bias
         elementwise.add_norm(residual, out[:0] if update is None else update, norm.scale, bias, norm.eps, out)
         return out
 
     def swiglu(self, x: Tensor) -> Tensor:
-        out = result(len(x), x.shape[1] // 2, self.dtype)
+        out = buffers.tensor(len(x), x.shape[1] // 2, dtype=self.dtype)
         elementwise.swiglu(x, out)
         return out
 
     def gelu(self, x: Tensor) -> Tensor:
-        elementwise.gelu(x)
-        return x
+        out = buffers.tensor(*x.shape, dtype=self.dtype)
+        elementwise.gelu(x, out)
+        return out
+
+    def norm_linear(self, residual: Tensor, update: Tensor, norm: Norm, linear: Linear, adapter: str | None) -> Tensor:
+        if isinstance(linear, TiledLinear):
+            return linear.after(matmul.ADD_NORM, residual, adapter, update, norm)
+        return super().norm_linear(residual, update, norm, linear, adapter)
+
+    def swiglu_linear(self, x: Tensor, linear: Linear, adapter: str | None) -> Tensor:
+        if isinstance(linear, TiledLinear):
+            return linear.after(matmul.SWIGLU, x, adapter)
+        return super().swiglu_linear(x, linear, adapter)
+
+    def gelu_linear(self, x: Tensor, linear: Linear, adapter: str | None) -> Tensor:
+        if isinstance(linear, TiledLinear):
+            return linear.after(matmul.GELU, x, adapter)
+        return super().gelu_linear(x, linear, adapter)
 
     def gate(self, x: Tensor, gate: Tensor) -> Tensor:
         elementwise.gate(x, gate)
         return x
 
     def rotate(self, x: Tensor, rotation: Rotation, norm: Norm | None = None) -> Tensor:
-        out = torch.empty(x.shape, dtype=self.dtype)
-        scale, _, eps = norm or Norm(torch.ones(x.shape[2]), None, 0.0)
+        out = buffers.tensor(*x.shape, dtype=self.dtype)
+        scale, _, eps = norm or Norm(torch.ones(x.shape[2], dtype=torch.float32), None, 0.0)
         elementwise.rotate(x, *rotation, scale, norm is not None, eps, out)
         return out
 
     def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        if self.matrix_units:  # PyTorch's attention uses them, and ours cannot
+        if self.formats.attention == "PyTorch":
             return super().attend_all(queries, keys, values)
-        patches = Run(len(keys), NO_SLOT, NO_SLOT, np.arange(len(keys)), output=False)
-        return attention.attend(queries, keys, values, Batch((patches,)), causal=False, in_int16=self.in_int16)
+        blocks = attention_blocks.image_blocks if self.formats.attention == "int16" else attention_blocks.no_blocks
+        return attention.attend(INT16_TILE, queries, keys, values, _one_run(len(keys)), blocks, causal=False)
 
     def attend(self, queries: Tensor, cache: KeyValues, batch: Batch) -> Tensor:
-        odd = queries.shape[2] % 2  # the kernel takes channels in pairs
-        if odd or not batch.runs or (self.matrix_units and len(queries) > len(batch.runs)):
+        # Decoding one token of each run is bound by memory, so matrix units would not help it.
+        if not batch.runs or (self.formats.attention == "PyTorch" and len(queries) > len(batch.runs)):
             return super().attend(queries, cache, batch)
-        return attention.attend(queries, *cache, batch, causal=True, in_int16=self.in_int16)
+        blocks = attention_blocks.earlier_blocks if self.formats.attention == "int16" else attention_blocks.no_blocks
+        return attention.attend(INT16_TILE, queries, *cache, batch, blocks, causal=True)
 
     def delta_net(self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch) -> Tensor:
         return delta.delta_net(qkvz, ba, weights, state, batch)
+
+
+@functools.lru_cache(maxsize=8)
+def _one_run(patches: int) -> Batch:
+    """An image's patches as a batch. It is kept so that the blocks of the tower share its tables."""
+    return Batch((Run(patches, NO_SLOT, NO_SLOT, np.arange(patches), output=False),))

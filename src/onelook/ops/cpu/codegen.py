@@ -1,6 +1,6 @@
 """Numba's type for vectors, and the pieces of LLVM code that their intrinsics are made of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -8,21 +8,17 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from onelook.ops.cpu.hardware import LANES
-
-F32, I32, I16 = ir.FloatType(), ir.IntType(32), ir.IntType(16)
-FLOATS = ir.VectorType(F32, LANES)
-CONTRACT = ("contract",)  # an instruction with flags of its own is spared the reordering that kernels allow
-ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+F32, I32, I16, I8 = ir.FloatType(), ir.IntType(32), ir.IntType(16), ir.IntType(8)
+CONTRACT = ("contract",)
+"""Kernels let LLVM reorder arithmetic. An instruction with these flags of its own may only be fused."""
+ROUNDER = 1.5 * 2**23
+"""Adding it to a float32 leaves the nearest integer in the low bits."""
 
 
 class VectorType(types.Type):  # type: ignore[misc]
     def __init__(self, lanes: int) -> None:
         super().__init__(f"vector{lanes}")
         self.floats = ir.VectorType(F32, lanes)
-
-
-vector, half_vector = VectorType(LANES), VectorType(LANES // 2)
 
 
 @register_model(VectorType)
@@ -33,7 +29,16 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
 
 def emit(result: Any, arguments: tuple[Any, ...], build: Callable[..., Any]) -> Any:
     """What an intrinsic returns: its signature, and `build(builder, *values)` to generate its code."""
-    return result(*arguments), lambda _context, builder, _signature, values: build(builder, *values)
+
+    def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        value = build(builder, *values)
+        return context.get_dummy_value() if result == types.none else value
+
+    return result(*arguments), generate
+
+
+def scalar_or_vector(x: Any) -> Any:
+    return x if isinstance(x, VectorType) else types.float32
 
 
 def shaped_as(value: Any, element: Any) -> Any:
@@ -46,28 +51,46 @@ def bits_of(builder: Any, x: Any) -> Any:
 
 
 def constant(value: Any, number: float) -> Any:
+    """The number, in the type of `value`."""
     return ir.Constant(value.type, [number] * value.type.count if isinstance(value.type, ir.VectorType) else number)
 
 
-def shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
-    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
+def shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
+    order = list(lanes)
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(order)), order))
+
+
+def broadcast(builder: Any, x: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.Constant(ir.VectorType(x.type, lanes), None), x, I32(0))
+    return shuffle(builder, first, first, [0] * lanes)
 
 
 def pick(builder: Any, comparison: str, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(comparison, a, b), a, b)
 
 
-def scalar_or_vector(x: Any) -> Any:
-    return vector if x == vector else types.float32
+def read(builder: Any, pointer: Any, index: Any, kind: Any) -> Any:
+    """A value of any type from `pointer + index`, which need not be aligned for it."""
+    return builder.load(_address(builder, pointer, index, kind), align=2, typ=kind)
 
 
-def in_registers(builder: Any, name: str, signature: Any, width: int, *vectors: Any) -> Any:
-    """Apply one of the CPU's own instructions, which takes `width` lanes, to whole vectors."""
-    instruction, parts = cgutils.get_or_insert_function(builder.module, signature, name), []
-    for first in range(0, LANES, width):
-        pieces = (shuffle(builder, x, x, range(first, first + width)) for x in vectors)
-        result = builder.call(instruction, list(map(builder.bitcast, pieces, signature.args)))
-        parts.append(builder.bitcast(result, ir.VectorType(F32, width)))
-    while len(parts) > 1:
-        parts = [shuffle(builder, a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-    return parts[0]
+def write(builder: Any, pointer: Any, index: Any, value: Any) -> None:
+    builder.store(value, _address(builder, pointer, index, value.type), align=2)
+
+
+def _address(builder: Any, pointer: Any, index: Any, kind: Any) -> Any:
+    offset = cgutils.intp_t(index) if isinstance(index, int) else index
+    return builder.bitcast(builder.gep(pointer, [offset]), kind.as_pointer())
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Call one of LLVM's own intrinsics."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def fetch(builder: Any, pointer: Any, index: Any, *, level: int = 1) -> None:
+    """Start bringing `pointer + index` into that level of the cache. The address need not be valid."""
+    for_reading, as_data = I32(0), I32(1)
+    address = _address(builder, pointer, index, I8)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, I32(4 - level), as_data)

@@ -1,8 +1,9 @@
-"""The Gated DeltaNet between its projections: convolution, delta rule and gated norm in one kernel.
+"""The Gated DeltaNet between its projections: the convolution and the delta rule in one kernel, then the gated norm.
 
-Value heads are independent, so a thread takes one head through all runs in order, and a child finds its parent's state
-already written. The state's columns are independent too: one vector's width of them stays in the first-level cache
-while a chunk of tokens goes by.
+The columns of a head's state are independent. They are cut into *strips* one vector wide, and a strip stays in the
+first-level cache while a chunk of tokens goes by. A task takes some strips of one key head through all runs in order,
+so a child finds its parent's state already written. Tokens go one at a time, as in the definition, which makes the
+result the same wherever a prompt is cut into runs.
 """
 
 import math
@@ -12,200 +13,256 @@ from numba import float32, prange
 from torch import Tensor
 
 from onelook.ops.batch import NO_SLOT, Batch
-from onelook.ops.cpu.elementwise import inverse_norm, sigmoid
+from onelook.ops.cpu import buffers
+from onelook.ops.cpu.elementwise import copy_row, inverse_norm, sigmoid
 from onelook.ops.cpu.hardware import LANES
-from onelook.ops.cpu.launch import Array, Pointer, inlined, kernel, routine, workspace
-from onelook.ops.cpu.simd import ahead, get, load, put, row, splat
+from onelook.ops.cpu.launch import Array, Pointer, inlined, kernel, routine, thread_count, workspace
+from onelook.ops.cpu.simd import LINE, ahead, exp, get, lane_sum, load, prefetch, put, row, splat
+from onelook.ops.cpu.work_queue import next_task, work_queue
+from onelook.ops.delta_rule import L2_EPS
 from onelook.ops.interface import DeltaState, DeltaWeights
-from onelook.ops.reference import L2_EPS
 
 CHUNK = 32
 
 
 def delta_net(qkvz: Tensor, ba: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch) -> Tensor:
     _, heads, key_size, value_size = state.recurrent.shape
-    out = torch.empty((len(qkvz), heads * value_size), dtype=qkvz.dtype)
-    padded = -(-value_size // LANES) * LANES
-    scratch = workspace(key_size * padded + (2 * CHUNK + len(weights.conv) + 1) * (padded + 2 * key_size) + 2 * CHUNK)
-    small = weights.conv, weights.decay_rate, weights.dt_bias, weights.norm.scale, weights.norm.eps
-    _delta_net(qkvz, ba, *small, *state, batch.starts, batch.slots, scratch.zero_(), out)
+    taps, channels = weights.conv.shape
+    key_heads = (channels - heads * value_size) // (2 * key_size)
+    # A task convolves its queries and keys itself, so a key head is split only as far as the threads need.
+    strips = all_strips = heads // key_heads * -(-value_size // LANES)
+    while strips % 2 == 0 and key_heads * all_strips // strips < 2 * thread_count():
+        strips //= 2
+    padded = -(-key_size // LANES) * LANES
+    width = 2 * padded + strips * LANES
+    scratch = workspace(strips * padded * LANES + (2 * CHUNK + 2 * taps) * width + 2 * CHUNK)
+    scratch.fill(0)
+    raw = buffers.tensor(len(qkvz), heads * value_size)
+    small = weights.conv, weights.decay_rate, weights.dt_bias, L2_EPS
+    _delta_rule(qkvz, ba, *small, *state, batch.starts, batch.slots, strips, work_queue(), scratch, raw)
+    out = raw if qkvz.dtype == torch.float32 else buffers.tensor(*raw.shape, dtype=qkvz.dtype)
+    _gated_norm(raw, qkvz[:, channels:], weights.norm.scale, weights.norm.eps, out)
     return out
 
 
 @kernel
-def _delta_net(
+def _gated_norm(x: Array, z: Array, scale: Array, eps: float, out: Array) -> None:
+    size = len(scale)
+    for token in prange(len(x)):
+        for first in range(0, x.shape[1], size):
+            own, gate = ahead(row(x, (token,)), first), ahead(row(z, (token,)), first)
+            y = ahead(row(out, (token,)), first)
+            factor, weights, whole = inverse_norm(own, size, size, eps), row(scale, ()), size & -LANES
+            for i in range(0, whole, LANES):
+                put(y, i, load(own, i) * factor * load(weights, i) * load(gate, i) / (exp(load(gate, i) * -1) + 1))
+            for i in range(whole, size):
+                put(y, i, get(own, i) * factor * get(weights, i) * get(gate, i) * sigmoid(get(gate, i)))
+
+
+@kernel
+def _delta_rule(
     qkvz: Array,
     ba: Array,
     conv: Array,
     decay_rate: Array,
     dt_bias: Array,
-    scale: Array,
     eps: float,
     recurrent: Array,
     tails: Array,
     starts: Array,
     slots: Array,
+    strips: int,
+    queue: Array,
     scratch: Array,
     out: Array,
 ) -> None:
-    heads, threads = recurrent.shape[1], len(scratch)
-    for thread in prange(threads):
-        for head in range(thread * heads // threads, (thread + 1) * heads // threads):
-            for run in range(len(slots)):
-                tokens, memory = slice(starts[run], starts[run + 1]), row(scratch, (thread,))
-                weights = conv, decay_rate[head], dt_bias[head], row(scale, ()), eps
-                _run(qkvz[tokens], ba[tokens], weights, recurrent, tails, slots[run], head, memory, out[tokens])
+    all_strips = recurrent.shape[1] * -(-recurrent.shape[3] // LANES)
+    for thread in prange(len(scratch)):
+        while True:
+            first = next_task(queue) * strips
+            if first >= all_strips:
+                break
+            weights, state = (conv, decay_rate, dt_bias, eps), (recurrent, tails)
+            _task(qkvz, ba, *weights, *state, starts, slots, first, strips, row(scratch, (thread,)), out)
 
 
 @routine
-def _run(
+def _task(
     qkvz: Array,
     ba: Array,
-    weights: tuple[Array, float, float, Pointer, float],
+    conv: Array,
+    decay_rate: Array,
+    dt_bias: Array,
+    eps: float,
     recurrent: Array,
     tails: Array,
+    starts: Array,
     slots: Array,
-    head: int,
+    first: int,
+    strips: int,
     memory: Pointer,
     out: Array,
 ) -> None:
-    conv, decay_rate, dt_bias, scale, eps = weights
     _, heads, key_size, value_size = recurrent.shape
-    source, target = slots[0], slots[1]
-    tail, channels = len(conv) - 1, conv.shape[1]
-    key_width = (channels - heads * value_size) // 2
-    key_column = head // (heads * key_size // key_width) * key_size
-    padded = -(-value_size // LANES) * LANES
-    width = padded + 2 * key_size
-    parts = (  # column of the projection, column of our rows, size
-        (2 * key_width + head * value_size, 0, value_size),
-        (key_column, padded, key_size),
-        (key_width + key_column, padded + key_size, key_size),
-    )
+    taps, channels = conv.shape
+    per_head, padded, tail = -(-value_size // LANES), -(-key_size // LANES) * LANES, taps - 1
+    width, key_width = 2 * padded + strips * LANES, (channels - heads * value_size) // 2
+    query = first // per_head // (heads * key_size // key_width) * key_size
+    columns = query, key_width, key_size, value_size, first, strips
 
-    state = memory  # [block of columns, key channel, lane]
-    mixed = ahead(state, key_size * padded)  # [token, value | query | key]; the output replaces the value
-    window = ahead(mixed, (CHUNK + 1) * width)  # the same before the convolution, led by the tail
-    decays = ahead(window, (CHUNK + tail) * width)
+    # A row of ours holds a token's query, its key and the task's strips of its value, each padded with zeros.
+    state = memory  # [strip, key channel, lane]
+    filters = ahead(state, strips * padded * LANES)  # [tap, row]
+    window = ahead(filters, taps * width)  # [token, row], led by the tail
+    mixed = ahead(window, (tail + CHUNK) * width)  # the same after the convolution, where outputs replace values
+    decays = ahead(mixed, (CHUNK + 1) * width)
     betas = ahead(decays, CHUNK)
+    for tap in range(taps):
+        _exchange_row(row(conv, (tap,)), columns, ahead(filters, tap * width), False, 0)
 
-    if source == NO_SLOT:
-        _clear(state, key_size * padded)
-        _clear(window, tail * width)
-    else:
-        _exchange(state, window, width, parts, recurrent[source, head], tails[source], False)
+    for run in range(len(slots)):
+        source, target = slots[run, 0], slots[run, 1]
+        if source == NO_SLOT:
+            _clear(state, strips * padded * LANES)
+            _clear(window, tail * width)
+        else:
+            _exchange_state(recurrent[source], tails[source], columns, state, window, False)
 
-    for start in range(0, len(qkvz), CHUNK):
-        count = min(CHUNK, len(qkvz) - start)
-        for t in range(count):
-            for column, place, size in parts:
-                _copy(ahead(row(qkvz, (start + t,)), column), ahead(window, (tail + t) * width + place), size)
-        for t in range(count):
-            for column, place, size in parts:
-                _convolve(ahead(window, t * width + place), width, conv, column, size, ahead(mixed, t * width + place))
-            query, key = ahead(mixed, t * width + padded), ahead(mixed, t * width + padded + key_size)
-            _scale(query, key_size, inverse_norm(query, key_size, 1, L2_EPS) / math.sqrt(key_size))
-            _scale(key, key_size, inverse_norm(key, key_size, 1, L2_EPS))
-            gates = row(ba, (start + t,))
-            step = get(gates, heads + head) + dt_bias
-            put(betas, t, sigmoid(get(gates, head)))
-            put(decays, t, math.exp(decay_rate * (max(step, 0.0) + math.log1p(math.exp(-abs(step))))))
-        for t in range(tail):
-            _copy(ahead(window, (count + t) * width), ahead(window, t * width), width)
+        for start in range(starts[run], starts[run + 1], CHUNK):
+            count = min(CHUNK, starts[run + 1] - start)
+            for t in range(count):
+                later = 4 * qkvz.strides[0] // qkvz.itemsize
+                _exchange_row(row(qkvz, (start + t,)), columns, ahead(window, (tail + t) * width), False, later)
+                own = ahead(mixed, t * width)
+                _convolve(ahead(window, t * width), filters, taps, width, own)
+                _normalise(own, padded, eps, 1 / math.sqrt(key_size))
+                _normalise(ahead(own, padded), padded, eps, 1.0)
+            for t in range(tail):
+                copy_row(ahead(window, (count + t) * width), width, ahead(window, t * width))
 
-        for column in range(0, padded, LANES):
-            block, values = ahead(state, column * key_size), ahead(mixed, column)
-            _recur(block, values, ahead(mixed, padded), width, key_size, decays, betas, count)
+            for strip in range(strips):
+                head, column = (first + strip) // per_head, (first + strip) % per_head * LANES
+                if strip == 0 or column == 0:
+                    for t in range(count):
+                        gates = row(ba, (start + t,))
+                        step = get(gates, heads + head) + dt_bias[head]
+                        softplus = max(step, float32(0)) + math.log1p(exp(-abs(step)))
+                        put(decays, t, math.exp(decay_rate[head] * softplus))
+                        put(betas, t, sigmoid(get(gates, head)))
+                values = ahead(mixed, 2 * padded + strip * LANES)
+                _recur(ahead(state, strip * padded * LANES), mixed, values, width, padded, decays, betas, count)
+                for t in range(count):
+                    result = ahead(row(out, (start + t,)), head * value_size + column)
+                    _copy(ahead(values, t * width), min(LANES, value_size - column), result)
 
-        for t in range(count):
-            result, z = ahead(mixed, t * width), ahead(row(qkvz, (start + t,)), channels + head * value_size)
-            y = ahead(row(out, (start + t,)), head * value_size)
-            factor = inverse_norm(result, value_size, value_size, eps)
-            for i in range(value_size):
-                put(y, i, get(result, i) * factor * get(scale, i) * get(z, i) * sigmoid(get(z, i)))
-
-    if target != NO_SLOT:  # heads that share a key write the same tail for it
-        _exchange(state, window, width, parts, recurrent[target, head], tails[target], True)
+        if target != NO_SLOT:  # Tasks that share a key head write the same tail for it.
+            _exchange_state(recurrent[target], tails[target], columns, state, window, True)
 
 
 @routine
 def _recur(
     state: Pointer,
-    values: Pointer,
     queries: Pointer,
+    values: Pointer,
     width: int,
     size: int,
     decays: Pointer,
     betas: Pointer,
     count: int,
 ) -> None:
-    """One sweep of the state for each token: update it, read it by the query, and read it by the next token's key."""
-    recalled = splat(0)
-    for i in range(size):
-        recalled = recalled + splat(get(queries, size + i)) * load(state, i * LANES)
+    """One sweep of a strip for each token: update it, read it by the query, and read it by the next token's key.
+
+    Even and odd channels have sums of their own, so that one need not wait for the other.
+    """
+    even = odd = splat(0)
+    for i in range(0, size, 2):
+        even = even + load(state, i * LANES) * get(queries, size + i)
+        odd = odd + load(state, (i + 1) * LANES) * get(queries, size + i + 1)
     for t in range(count):
-        query, decay = ahead(queries, t * width), splat(get(decays, t))
+        query, decay = ahead(queries, t * width), get(decays, t)
         key, next_key = ahead(query, size), ahead(query, width + size)
-        update = splat(get(betas, t)) * (load(values, t * width) - decay * recalled)
-        result = recalled = splat(0)
-        for i in range(size):
-            cell = load(state, i * LANES) * decay + splat(get(key, i)) * update
-            put(state, i * LANES, cell)
-            result = result + splat(get(query, i)) * cell
-            recalled = recalled + splat(get(next_key, i)) * cell
-        put(values, t * width, result)
+        update = (load(values, t * width) - (even + odd) * decay) * get(betas, t)
+        even = odd = even_result = odd_result = splat(0)
+        for i in range(0, size, 2):
+            first = load(state, i * LANES) * decay + update * get(key, i)
+            second = load(state, (i + 1) * LANES) * decay + update * get(key, i + 1)
+            put(state, i * LANES, first)
+            put(state, (i + 1) * LANES, second)
+            even_result, odd_result = even_result + first * get(query, i), odd_result + second * get(query, i + 1)
+            even, odd = even + first * get(next_key, i), odd + second * get(next_key, i + 1)
+        put(values, t * width, even_result + odd_result)
 
 
 @routine
-def _exchange(
-    state: Pointer,
-    window: Pointer,
-    width: int,
-    parts: tuple[tuple[int, int, int], ...],
-    recurrent: Array,
-    tails: Array,
-    save: bool,
+def _exchange_row(theirs: Pointer, columns: tuple[int, ...], ours: Pointer, save: bool, later: int) -> None:
+    """Copy the task's channels from a row in the projection's order or, with `save`, to it.
+
+    The same channels are prefetched `later` values on, as the CPU does not foresee a stride of many pages.
+    """
+    query, key_width, key_size, value_size, first, strips = columns
+    per_head, padded = -(-value_size // LANES), -(-key_size // LANES) * LANES
+    head, column = divmod(first, per_head)
+    for part in range(2 + strips):
+        if part < 2:
+            place, own, size = query + part * key_width, part * padded, key_size
+        else:
+            place, own = 2 * key_width + head * value_size + column * LANES, 2 * padded + (part - 2) * LANES
+            size = min(LANES, value_size - column * LANES)
+            head, column = (head, column + 1) if column + 1 < per_head else (head + 1, 0)
+        for i in range(0, size, LINE):
+            prefetch(theirs, later + place + i)
+        if save:
+            _copy(ahead(ours, own), size, ahead(theirs, place))
+        else:
+            _copy(ahead(theirs, place), size, ahead(ours, own))
+
+
+@routine
+def _exchange_state(
+    recurrent: Array, tails: Array, columns: tuple[int, ...], state: Pointer, window: Pointer, save: bool
 ) -> None:
-    """Copy one head's state and tail from a slot or, with `save`, to it."""
-    key_size, value_size = recurrent.shape
-    for i in range(key_size):
-        for column in range(0, value_size, LANES):
-            ours, theirs = ahead(state, column * key_size + i * LANES), ahead(row(recurrent, (i,)), column)
-            source, target = (ours, theirs) if save else (theirs, ours)
-            if column + LANES <= value_size:
-                put(target, 0, load(source, 0))
-            else:
-                _copy(source, target, value_size - column)
+    """Copy the task's strips and tail from a slot or, with `save`, to it."""
+    _, _, key_size, value_size, first, strips = columns
+    per_head, padded = -(-value_size // LANES), -(-key_size // LANES) * LANES
+    for strip in range(strips):
+        head, column = (first + strip) // per_head, (first + strip) % per_head * LANES
+        for i in range(key_size):
+            ours, theirs = ahead(state, (strip * padded + i) * LANES), ahead(row(recurrent, (head, i)), column)
+            _copy(ours if save else theirs, min(LANES, value_size - column), theirs if save else ours)
     for t in range(len(tails)):
-        for column, place, size in parts:
-            ours, theirs = ahead(window, t * width + place), ahead(row(tails, (t,)), column)
-            _copy(ours if save else theirs, theirs if save else ours, size)
+        _exchange_row(row(tails, (t,)), columns, ahead(window, t * (2 * padded + strips * LANES)), save, 0)
 
 
 @inlined
-def _convolve(window: Pointer, width: int, conv: Array, column: int, size: int, out: Pointer) -> None:
-    _clear(out, size)
-    for tap in range(len(conv)):
-        weights, inputs = ahead(row(conv, (tap,)), column), ahead(window, tap * width)
-        for i in range(size):
-            put(out, i, get(out, i) + get(weights, i) * get(inputs, i))
-    for i in range(size):
-        put(out, i, get(out, i) * sigmoid(get(out, i)))
+def _convolve(window: Pointer, filters: Pointer, taps: int, width: int, out: Pointer) -> None:
+    """The causal convolution and its SiLU, for one token."""
+    for i in range(0, width, LANES):
+        total = splat(0)
+        for tap in range(taps):
+            total = total + load(filters, tap * width + i) * load(window, tap * width + i)
+        put(out, i, total / (exp(total * -1) + 1))
 
 
 @inlined
-def _copy(source: Pointer, target: Pointer, size: int) -> None:
-    for i in range(size):
-        put(target, i, get(source, i))
+def _normalise(x: Pointer, size: int, eps: float, length: float) -> None:
+    squares = splat(0)
+    for i in range(0, size, LANES):
+        squares = squares + load(x, i) * load(x, i)
+    factor = float32(length) / math.sqrt(lane_sum(squares) + float32(eps))
+    for i in range(0, size, LANES):
+        put(x, i, load(x, i) * factor)
+
+
+@inlined
+def _copy(source: Pointer, size: int, target: Pointer) -> None:
+    """As `copy_row`, without the checks that a short row cannot pay for."""
+    for i in range(0, size - LANES + 1, LANES):
+        put(target, i, load(source, i))
+    if size % LANES:
+        copy_row(ahead(source, size & -LANES), size % LANES, ahead(target, size & -LANES))
 
 
 @inlined
 def _clear(x: Pointer, size: int) -> None:
     for i in range(size):
         put(x, i, 0)
-
-
-@inlined
-def _scale(x: Pointer, size: int, factor: float) -> None:
-    for i in range(size):
-        put(x, i, get(x, i) * float32(factor))

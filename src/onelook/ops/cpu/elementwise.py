@@ -4,7 +4,7 @@ import math
 
 from numba import float32, prange
 
-from onelook.ops.cpu.launch import Array, Pointer, inlined, kernel
+from onelook.ops.cpu.launch import Array, Pointer, inlined, kernel, routine
 from onelook.ops.cpu.simd import exp, get, put, row
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
@@ -26,22 +26,33 @@ def inverse_norm(x: Pointer, size: int, divisor: int, eps: float) -> float:
     return result
 
 
+@inlined
+def copy_row(x: Pointer, size: int, out: Pointer) -> None:
+    for i in range(size):
+        put(out, i, get(x, i))
+
+
 @kernel
 def add_norm(residual: Array, update: Array, scale: Array, bias: Array, eps: float, out: Array) -> None:
-    """An empty `update` adds nothing, and an empty `bias` means an RMS norm."""
-    size = residual.shape[1]
+    """An empty `update` adds nothing."""
     for token in prange(len(residual)):
-        x, y, weights, offsets = row(residual, (token,)), row(out, (token,)), row(scale, ()), row(bias, ())
-        if len(update):
-            change = row(update, (token,))
-            for i in range(size):
-                put(x, i, get(x, i) + get(change, i))
-        if len(bias):
-            _layer_norm(x, weights, offsets, size, eps, y)
-        else:
-            factor = inverse_norm(x, size, size, eps)
-            for i in range(size):
-                put(y, i, get(x, i) * factor * get(weights, i))
+        x, change = row(residual, (token,)), row(update, (token,))
+        add_norm_row(x, change, len(update) > 0, scale, bias, eps, row(out, (token,)))
+
+
+@routine
+def add_norm_row(x: Pointer, update: Pointer, adds: bool, scale: Array, bias: Array, eps: float, out: Pointer) -> None:
+    """An empty `bias` means an RMS norm."""
+    size, weights = len(scale), row(scale, ())
+    if adds:
+        for i in range(size):
+            put(x, i, get(x, i) + get(update, i))
+    if len(bias):
+        _layer_norm(x, weights, row(bias, ()), size, eps, out)
+    else:
+        factor = inverse_norm(x, size, size, eps)
+        for i in range(size):
+            put(out, i, get(x, i) * factor * get(weights, i))
 
 
 @inlined
@@ -59,20 +70,27 @@ def _layer_norm(x: Pointer, scale: Pointer, bias: Pointer, size: int, eps: float
 
 @kernel
 def swiglu(x: Array, out: Array) -> None:
-    size = out.shape[1]
     for token in prange(len(x)):
-        both, y = row(x, (token,)), row(out, (token,))
-        for i in range(size):
-            put(y, i, get(both, i) * sigmoid(get(both, i)) * get(both, size + i))
+        swiglu_row(row(x, (token,)), out.shape[1], row(out, (token,)))
+
+
+@routine
+def swiglu_row(x: Pointer, size: int, out: Pointer) -> None:
+    for i in range(size):
+        put(out, i, get(x, i) * sigmoid(get(x, i)) * get(x, size + i))
 
 
 @kernel
-def gelu(x: Array) -> None:
+def gelu(x: Array, out: Array) -> None:
     for token in prange(len(x)):
-        values = row(x, (token,))
-        for i in range(x.shape[1]):
-            value = get(values, i)
-            put(values, i, value * sigmoid(float32(_GELU_SLOPE) * (value + float32(0.044715) * value * value * value)))
+        gelu_row(row(x, (token,)), x.shape[1], row(out, (token,)))
+
+
+@routine
+def gelu_row(x: Pointer, size: int, out: Pointer) -> None:
+    for i in range(size):
+        value = get(x, i)
+        put(out, i, value * sigmoid(float32(_GELU_SLOPE) * (value + float32(0.044715) * value * value * value)))
 
 
 @kernel

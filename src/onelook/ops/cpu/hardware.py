@@ -1,52 +1,40 @@
 """What this CPU, and this build of PyTorch, are fast at."""
 
-import math
-import os
-from pathlib import Path
-
 import torch
 from numba.core.registry import cpu_target
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+_TRIPLE, NAME, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+IS_X86 = _TRIPLE.startswith("x86_64")
 
 
 def has(feature: str) -> bool:
-    """Whether Numba compiles for a CPU with this LLVM feature."""
-    return f"+{feature}" in _FEATURES
+    """Whether Numba compiles for a CPU with this LLVM feature. On ARM Linux, LLVM reports only a few of them."""
+    return f"+{feature}" in _FEATURES.split(",")
 
 
+REGISTER = 16 if has("avx512f") else 8 if has("avx2") else 4
+"""How many 32-bit lanes one vector register has."""
 LANES = 32 if has("avx512f") else 16
-"""Floats in a vector: two of x86's registers. Eight vectors and their operands fit with AVX-512, and six elsewhere."""
+"""How many floats a kernel's vector has. It spans at least two registers, whose instructions can overlap."""
+
+
+def has_arm_dot_product() -> bool:
+    return bool(__cpu_features__.get("ASIMDDP"))
 
 
 def has_onednn(*operators: str) -> bool:
     """Whether oneDNN is there, with these private operators (`namespace.name`)."""
     names = (operator.split(".") for operator in operators)
-    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return bool(usable) and all(hasattr(getattr(torch.ops, space), name) for space, name in names)
+    built = torch.backends.mkldnn.is_available()
+    return bool(built) and all(hasattr(getattr(torch.ops, space), name) for space, name in names)
 
 
 def has_fast_bfloat16() -> bool:
-    """Without instructions for it, a BF16 product is many times slower than a float32 one."""
-    instructions = has("avx512bf16") or has("amx-bf16") or has("bf16")
-    return (
-        instructions and has_onednn("mkldnn._is_mkldnn_bf16_supported") and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+    """Without instructions for it, a BF16 product is many times slower than a float32 one.
 
-
-def gains_from_int16() -> bool:
-    """AVX2 multiplies 16 pairs of them in one instruction, and 8 of float32. With AVX-512 the gain is unmeasured."""
-    return has("avx2") and not has("avx512f")
-
-
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """PyTorch's own count (physical cores, or `OMP_NUM_THREADS`), within the affinity and the container's quota."""
-    limits = [torch.get_num_threads()]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup versions 2 and 1
-        if (cgroup / names[0]).exists():
-            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
-            if quota.isdigit():
-                limits.append(math.ceil(int(quota) / int(period)))
-    return min(limits)
+    On ARM, PyTorch's check looks for those instructions. On x86 it also accepts CPUs on which oneDNN emulates them.
+    """
+    if IS_X86 and not (has("avx512bf16") or has("amx-bf16")):
+        return False
+    return has_onednn("mkldnn._is_mkldnn_bf16_supported") and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())

@@ -9,7 +9,9 @@ import numba
 import numpy as np
 import torch
 
+from onelook.ops.cpu import buffers
 from onelook.ops.cpu.kernel_cache import KernelCache
+from onelook.ops.cpu.static import Static
 
 Array: TypeAlias = Any
 """A tensor or NumPy array to the caller of a kernel, and a Numba array inside it."""
@@ -34,29 +36,47 @@ def inlined(function: _Function) -> _Function:
 
 
 def kernel(function: _Function) -> _Function:
-    """A parallel kernel, compiled once for each precision, whatever the sizes and strides, and cached on disk."""
+    """A parallel kernel, compiled once for each precision and `Static` argument, whatever the sizes and strides."""
 
     @functools.cache
     def compiled(kinds: tuple[Any, ...]) -> Any:
-        signature = tuple(numba.types.Array(numba.from_dtype(k), n, "A") if n else numba.typeof(k()) for k, n in kinds)
         dispatcher = numba.njit(parallel=True, **_OPTIONS)(function)
         dispatcher._cache = KernelCache(f"{function.__module__}.{function.__name__}")
-        return dispatcher.compile(signature)
+        return dispatcher.compile(tuple(map(_numba_type, kinds)))
 
     @functools.wraps(function)
     def launch(*arguments: Any) -> None:
-        values = [_array(x) if isinstance(x, torch.Tensor) else x for x in arguments]
-        kinds: Any = tuple((x.dtype, x.ndim) if isinstance(x, np.ndarray) else (type(x), 0) for x in values)
+        values = [as_array(x) if isinstance(x, torch.Tensor) else x for x in arguments]
         with _ONE_LAUNCH_AT_A_TIME:
-            compiled(kinds)(*values)
+            compiled(tuple(map(_kind, values)))(*values)
 
     return cast(_Function, launch)
 
 
-def workspace(floats: int) -> torch.Tensor:
+def _kind(value: Any) -> Any:
+    """What decides an argument's Numba type, and is much quicker to find than that type."""
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.ndim
+    return value if isinstance(value, Static) else type(value)
+
+
+def _numba_type(kind: Any) -> Any:
+    if isinstance(kind, tuple):
+        return numba.types.Array(numba.from_dtype(kind[0]), kind[1], "A")
+    if isinstance(kind, Static):
+        return numba.typeof(kind)
+    return numba.typeof(kind(*[0] * len(getattr(kind, "_fields", ()))))  # A number, or a named tuple of integers.
+
+
+def thread_count() -> int:
+    return int(numba.get_num_threads())
+
+
+def workspace(floats: int) -> Array:
     """Aligned scratch memory: a row for each thread."""
-    return torch.empty((numba.get_num_threads(), -(-floats // 16) * 16))
+    return buffers.array(thread_count(), -(-floats // 16) * 16)
 
 
-def _array(tensor: torch.Tensor) -> Array:
+def as_array(tensor: torch.Tensor) -> Array:
+    """The same memory as a kernel takes it, with BF16 as `int16`."""
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()

@@ -1,4 +1,4 @@
-"""Threads take work as they become free, so a slow core, or a shared one, holds up none of the others."""
+"""Threads take tasks as they become free, so a slow core, or a shared one, holds up none of the others."""
 
 from typing import Any
 
@@ -7,28 +7,19 @@ from numba import types
 from numba.extending import intrinsic
 
 from onelook.ops.cpu.codegen import emit
-from onelook.ops.cpu.launch import Array, Pointer, inlined
+from onelook.ops.cpu.launch import Array, inlined
 from onelook.ops.cpu.simd import row
 
 
-def counter() -> Array:
-    """How much of one launch's work has been taken."""
+def work_queue() -> Array:
+    """The count of tasks that have been taken in one launch of a kernel."""
     return np.zeros(1, dtype=np.int64)
 
 
 @inlined
-def take(taken: Array, total: int, most: int, threads: int) -> tuple[int, int]:
-    """The start and end of this thread's next share, which is empty when all is taken. The last shares are smaller."""
-    count: Pointer = row(taken, ())
-    size = min(most, max(most // 4, (total - _fetch_add(count, 0)) // (threads + 1)) + 1)
-    first = min(total, _fetch_add(count, size))
-    return first, min(total, first + size)
-
-
-@inlined
-def take_one(taken: Array) -> int:
-    """The number of this thread's next task."""
-    task: int = _fetch_add(row(taken, ()), 1)
+def next_task(queue: Array) -> int:
+    """The number of this thread's next task. Once all are taken, it is past the last."""
+    task: int = _fetch_add(row(queue, ()), 1)
     return task
 
 

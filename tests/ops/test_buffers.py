@@ -6,38 +6,44 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from onelook.ops.cpu import results
-from onelook.ops.cpu.results import result
+from onelook.ops.cpu import buffers
 
 
 @pytest.fixture(autouse=True)
 def all_are_large(monkeypatch):
-    monkeypatch.setattr(results, "LARGE_BYTES", 1)
-    monkeypatch.setattr(results, "_spares", results._Spares())
+    monkeypatch.setattr(buffers, "LARGE_FLOATS", 1)
+    monkeypatch.setattr(buffers, "_spares", buffers._Spares())
 
 
 def test_a_view_keeps_the_memory_from_being_used_again():
-    first = result(4, 8).fill_(1)
+    first = buffers.tensor(4, 8).fill_(1)
     address, view = first.data_ptr(), first.split(2, dim=1)[1].numpy()
     del first
-    second = result(4, 8).fill_(2)
+    second = buffers.tensor(4, 8).fill_(2)
     assert (view == 1).all()
     del view
-    assert result(2, 8, torch.bfloat16).data_ptr() == address != second.data_ptr()
+    assert buffers.tensor(2, 8, dtype=torch.bfloat16).data_ptr() == address != second.data_ptr()
+
+
+def test_so_does_a_slice_of_an_array():
+    view = buffers.array(4, 8)[1:, 2:]
+    view.fill(1)
+    buffers.array(4, 8).fill(2)
+    assert (view == 1).all()
 
 
 def test_the_smallest_spare_that_fits_is_taken():
-    both = [result(rows, 8) for rows in (4, 2)]
+    both = [buffers.tensor(rows, 8) for rows in (4, 2)]
     addresses = [x.data_ptr() for x in both]
     del both
-    small, large = result(1, 8), result(3, 8)
+    small, large = buffers.tensor(1, 8), buffers.tensor(3, 8)
     assert [large.data_ptr(), small.data_ptr()] == addresses
 
 
 def test_spares_go_with_their_thread():
     def spare():
-        result(4, 8)
-        return weakref.ref(results._spares.blocks[0])
+        buffers.array(4, 8)
+        return weakref.ref(buffers._spares.blocks[0])
 
     with ThreadPoolExecutor(1) as thread:
         block = thread.submit(spare).result()

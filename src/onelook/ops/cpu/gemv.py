@@ -1,4 +1,4 @@
-"""Float32 products of a few tokens, which take as long as reading the weights does."""
+"""Matrix-vector products in float32, for a few tokens. They take as long as reading the weights does."""
 
 from typing import TypeAlias
 
@@ -6,20 +6,21 @@ from numba import prange
 
 from onelook.ops.cpu.hardware import LANES
 from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine
-from onelook.ops.cpu.simd import get, half_zeros, lane_sum, load_half, prefetch, row
+from onelook.ops.cpu.simd import get, lane_sum, load_half, prefetch, row, splat_half
 
 ROWS = 3
 _STEP = LANES // 2
-_AHEAD = 512  # the CPU's own prefetching stops at the end of each page
+_AHEAD = 512
+"""How far ahead to prefetch, since the CPU's own prefetching stops at the end of each page."""
 
 Three: TypeAlias = tuple[Vector, Vector, Vector]
 Rows: TypeAlias = tuple[Pointer, Pointer, Pointer]
 
 
 @kernel
-def dots(x: Array, weight: Array, out: Array) -> None:
+def gemv(x: Array, weight: Array, out: Array) -> None:
     """`x @ weight.T`. Reads each row of the weight once, where it is mapped, for all tokens."""
-    apart, last = -(-len(weight) // ROWS), len(weight) - 1  # three long streams are read faster than one
+    apart, last = -(-len(weight) // ROWS), len(weight) - 1  # Three long streams are read faster than one.
     for index in prange(apart):
         first = int(index)
         second, third = min(first + apart, last), min(first + 2 * apart, last)
@@ -34,7 +35,7 @@ def dots(x: Array, weight: Array, out: Array) -> None:
 @routine
 def _one_token(x: Array, rows: Rows, out: Array) -> None:
     values, size = row(x, (0,)), x.shape[1]
-    sums = half_zeros(), half_zeros(), half_zeros()
+    sums = splat_half(0), splat_half(0), splat_half(0)
     for i in range(0, size - _STEP + 1, _STEP):
         sums = _add(sums, _weights(rows, i), load_half(values, i))
     _finish(sums, x, 0, rows, out)
@@ -42,10 +43,10 @@ def _one_token(x: Array, rows: Rows, out: Array) -> None:
 
 @routine
 def _four_tokens(x: Array, rows: Rows, out: Array) -> None:
-    """With fewer, the last one repeats."""
+    """If fewer than four tokens are left, the last one repeats."""
     size, last = x.shape[1], len(x) - 1
     x0, x1, x2, x3 = row(x, (0,)), row(x, (min(1, last),)), row(x, (min(2, last),)), row(x, (min(3, last),))
-    s0 = s1 = s2 = s3 = half_zeros(), half_zeros(), half_zeros()
+    s0 = s1 = s2 = s3 = splat_half(0), splat_half(0), splat_half(0)
     for i in range(0, size - _STEP + 1, _STEP):
         weights = _weights(rows, i)
         s0, s1 = _add(s0, weights, load_half(x0, i)), _add(s1, weights, load_half(x1, i))
