@@ -26,6 +26,7 @@ from onelook.browser.elements import find_elements
 from onelook.demo.screens import Screen
 
 QUESTION = "Is a dialog open?"
+ONE_THREAD = ("--threads", "1")  # three engines run side by side, and their idle threads would spin against each other
 SIZES = ((1280, 800), (3840, 2160))
 
 
@@ -48,11 +49,14 @@ def screenshots(folder: Path, size: tuple[int, int], count: int) -> Iterator[Pat
 async def interfaces(model: Model, folder: Path, runs: int) -> None:
     """No engine sees a screenshot twice with its cache on, so each call pays for a whole look."""
     questions = {"q": onelook.Noul(instructions=QUESTION)}
-    command = [*ONELOOK, "mcp", "--allow-folder", str(folder), *model.flags]
+    command = [*ONELOOK, "mcp", "--allow-folder", str(folder), *model.flags, *ONE_THREAD]
     stdio = mcp.StdioServerParameters(command=command[0], args=command[1:], env=dict(os.environ))
     files = [list(screenshots(folder, size, runs + 1)) for size in SIZES]
     async with mcp.Client(stdio) as tool:
-        with model.load(cache_size=0) as engine, serve(*model.flags, "--cache-size", 0) as server:
+        with (
+            model.load(cache_size=0, threads=1) as engine,
+            serve(*model.flags, *ONE_THREAD, "--cache-size", 0) as server,
+        ):
             client = onelook.connect(server.url)
 
             async def blocking(path: Path) -> None:
@@ -84,7 +88,7 @@ async def pages(model: Model, runs: int) -> None:
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page, rows = await browser.new_page(viewport={"width": 1280, "height": 800}), []
-        with model.load(cache_size=0) as engine:
+        with model.load(cache_size=0, threads=1) as engine:
             look = AsyncLook(engine, page)
             for count in (40, 400):
                 await page.set_content(f"<table>{''.join(map(row.format, range(count)))}</table>")
