@@ -22,13 +22,13 @@ def show_response(
     """Print every answer under its question, then what the request cost."""
     console = console or Console()
     if heading:
-        console.print(Text(f"\n== {_words(heading, console)}", "bold"), soft_wrap=True)
+        console.print(Text(f"\n== {_one_line(heading, console)}", "bold"), soft_wrap=True)
     for name, answer in response.answers.items():
         instructions = questions[name].instructions
-        asked = f"  {_words(instructions, console)}" if instructions else ""
-        console.print(Text.assemble((_words(name, console), "bold"), asked))
+        asked = f"  {_one_line(instructions, console)}" if instructions else ""
+        console.print(Text.assemble((_one_line(name, console), "bold"), asked))
         console.print(_table(answer, console))
-        console.print(Text(f"  {_verdict(answer, console)}\n", "dim"))
+        console.print(Text(f"  {_summary(answer, console)}\n", "dim"))
     console.print(Text(cost(response), "dim"))
 
 
@@ -45,7 +45,9 @@ def _table(answer: Answer, console: Console) -> Table:
     table.add_column(no_wrap=True, overflow="crop", justify="right")
     for index, (label, probability) in enumerate(rows):
         cells = Text(bar(probability * width, console).ljust(width), "green" if index == best else "blue")
-        table.add_row(Text(_words(label, console)), cells, f"{probability:.1%}", style="bold" if index == best else "")
+        table.add_row(
+            Text(_one_line(label, console)), cells, f"{probability:.1%}", style="bold" if index == best else ""
+        )
     return table
 
 
@@ -58,10 +60,10 @@ def _rows(answer: Answer) -> Iterator[tuple[object, float]]:
         yield from ((f"{level} {answer.legend[level]}", value) for level, value in answer.probabilities.items())
 
 
-def _verdict(answer: Answer, console: Console) -> str:
+def _summary(answer: Answer, console: Console) -> str:
     if isinstance(answer, NoulAnswer):
         return "yes" if answer.noul >= 0.5 else "no"
-    result = _words(answer.choice, console) if isinstance(answer, ChoiceAnswer) else f"score {answer.score:.2f}"
+    result = _one_line(answer.choice, console) if isinstance(answer, ChoiceAnswer) else f"score {answer.score:.2f}"
     return f"{result} (confidence {answer.confidence:.2f})"
 
 
@@ -72,7 +74,7 @@ def bar(cells: float, console: Console) -> str:
     return "█" * whole + _EIGHTHS[eighths].strip()
 
 
-def _words(content: object, console: Console) -> str:
+def _one_line(content: object, console: Console) -> str:
     """One short line that the terminal can show, and cannot be driven by."""
     text = REFERENCE.sub("[image]", str(content))
     text = printable(text if len(text) <= 200 else f"{text[:197]}...")

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from onelook.cli import remote
 from onelook.cli.options import (
     AllowFolderFlag,
     KeyFlag,
@@ -19,12 +18,11 @@ from onelook.cli.options import (
     UrlFlag,
     with_model_options,
 )
+from onelook.cli.remote import connect
 from onelook.cli.request_files import is_image_name, naming, questions_from_flags, read_requests
-from onelook.cli.terminal import say
 from onelook.protocol.errors import SetupError
 
 if TYPE_CHECKING:
-    from onelook.cli.client import Client
     from onelook.protocol.decider import Decider
     from onelook.protocol.request import Request
 
@@ -39,12 +37,12 @@ def decide(
     files: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[SCREENSHOT | REQUEST.json | -]...",
+            metavar="SCREENSHOT|REQUEST.json|-",
             help="Screenshots to --ask about, or bodies of /v1/systemone.",
             show_default=False,
         ),
     ] = None,
-    image: Annotated[list[Path] | None, _flag("A screenshot, as an argument is. Repeat it for more.", "FILE")] = None,
+    image: Annotated[list[Path] | None, _flag("Another way to name a screenshot. Repeat it for more.", "FILE")] = None,
     region: Annotated[str | None, _flag("Look only at this part of each screenshot.", "LEFT,TOP,RIGHT,BOTTOM")] = None,
     state: Annotated[str | None, _flag("Text to decide about, alone or beside the image.")] = None,
     ask: Annotated[list[str] | None, _flag("A goal or question. Repeat it for more. Alone: yes or no.")] = None,
@@ -133,18 +131,5 @@ def _decider(options: ModelOptions, url: str | None, api_key: str | None) -> Ite
         with options.load(warm_up=False) as engine:
             yield engine
     else:
-        with remote.connect(options, url, api_key) as (client, _):
+        with connect(options, url, api_key) as (client, _):
             yield client
-
-
-@contextmanager
-def connect(options: ModelOptions, url: str, api_key: str | None) -> Iterator[tuple["Client", dict[str, Any]]]:
-    """A client and its server's health. It says on stderr which model answers."""
-    from onelook.cli.client import Client
-
-    if options.given:
-        raise SetupError("with --url the server's own model answers, so the model options cannot apply")
-    with Client(url, api_key) as client:
-        health = client.health()
-        say(f"{health.get('model')} at {client.url}" + (f"\n{health['x_notice']}" if "x_notice" in health else ""))
-        yield client, health

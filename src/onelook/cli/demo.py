@@ -44,17 +44,18 @@ def demo(
     path = save or Path(tempfile.mkdtemp(prefix="onelook-")) / f"screen-{screen.seed}.png"
     screen.draw().save(path, "PNG")
     request = build_request(Image(path), {topic.name: parse_question(topic.question()) for topic in TOPICS})
-    with dataclasses.replace(options, model=options.model or "demo").load(warm_up=False) as engine, _excusing_delay():
+    with dataclasses.replace(options, model=options.model or "demo").load(warm_up=False) as engine, _explaining_delay():
         response = decide_with_progress(engine, request)
     print(f"\nDrew screen {screen.seed} and saved it as {printable(str(path))}\n", flush=True)
     _show(response, screen)
     print(f"\nTry it in the playground:\n  {_command('serve', '--model', 'demo')}")
-    real = _command("decide", str(path), "--ask", "Is a dialog open?")
+    overriding = ["--model", "cua-s1"] if os.environ.get("ONELOOK_MODEL") else []
+    real = _command("decide", str(path), "--ask", "Is a dialog open?", *overriding)
     print(f"Ask the real model, Cua-S1, about this screen or your own (a 9.5 GB download):\n  {real}")
 
 
 @contextmanager
-def _excusing_delay() -> Iterator[None]:
+def _explaining_delay() -> Iterator[None]:
     """A newcomer's very first answer is by far the slowest, and must not look like a hang."""
     timer = threading.Timer(3, say, ["Still working. A first run also compiles kernels, which can take a minute."])
     timer.start()
