@@ -1,7 +1,9 @@
 """The `onelook` command."""
 
+import os
 import sys
 import warnings
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -52,6 +54,10 @@ def _root(
 
 
 def main() -> None:
+    # With huge pages, PyTorch's large tensors cost fewer page faults. It reads this variable once, and only the command
+    # may set it: a program that imports onelook keeps its own environment.
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     warnings.filterwarnings("ignore", ".*decompression bomb")  # Pillow's, about an image that is then refused
     try:
         app()
