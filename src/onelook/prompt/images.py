@@ -1,11 +1,11 @@
 """From an image file to the pixels and patches that the model sees."""
 
-import hashlib
 import math
 import threading
 
 import numpy as np
 import torch
+from blake3 import blake3
 from torch import Tensor
 from torch.nn import functional
 
@@ -71,7 +71,8 @@ class Picture:
         with self._decoding:
             if isinstance(self._content, Image):
                 pixels = _resize(decode(self._content), self.size)
-                self._content = pixels, _digest(pixels)
+                digest = blake3(repr(self.size).encode())  # as safe as SHA-256, and several times as fast
+                self._content = pixels, digest.update(pixels.reshape(-1).data).digest()
             return self._content
 
 
@@ -114,12 +115,3 @@ def _resize(pixels: Pixels, size: tuple[int, int]) -> Pixels:
     planes = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
     resized = functional.interpolate(planes, size, mode="bicubic", antialias=True)
     return np.ascontiguousarray(resized[0].permute(1, 2, 0).numpy())
-
-
-def _digest(pixels: Pixels) -> bytes:
-    """Many rows of a screenshot repeat the one above. Saying which they are is quicker than hashing them again."""
-    rows = pixels.reshape(len(pixels), -1)
-    is_new = np.concatenate([[True], (rows[1:] != rows[:-1]).any(axis=1)])
-    digest = hashlib.sha256(repr(pixels.shape).encode() + is_new.tobytes())
-    digest.update(rows[is_new].data)
-    return digest.digest()

@@ -109,12 +109,17 @@ class Prompter:
         """`words` replaces the checkpoint's pattern for splitting text, for a model that was trained with another."""
         self.tokenizer, self.config, self.max_tokens = tokenizer, config, max_tokens
         self.text = TextTokenizer(tokenizer, words)
+        self._constants: dict[str, Indexes] = {}
         self._cache: _TokenCache | None = None
+
+    def add_constants(self, parts: Iterable[Part]) -> None:
+        """Tokenize a recipe's own words once for all requests."""
+        self._constants |= {part: self.text.encode(part) for part in parts if isinstance(part, str)}
 
     def for_request(self) -> Self:
         """One that tokenizes each text once. It serves a single request, so that no client can time another's text."""
         prompter = copy.copy(self)
-        prompter._cache = _TokenCache()
+        prompter._cache = _TokenCache(dict(self._constants))
         return prompter
 
     def token(self, name: str) -> int:

@@ -53,13 +53,18 @@ def decode(image: Image) -> Pixels:
         region = _header(opened, image.region).region
         upright_png = image.source if opened.format == "PNG" and _orientation(opened) == 1 else None
         if isinstance(upright_png, bytes) and (shortened := png.without_repeated_rows(png.essentials(upright_png))):
-            file, places = shortened
-            places = places[region.top : region.bottom]
-            first, last = int(places[0]), int(places[-1])
-            rows = _flatten(PIL.Image.open(io.BytesIO(file)), region._replace(top=first, bottom=last + 1))
-            return rows[places - first]
+            return _decode_rows(*shortened, region)
         opened.load()
         return _flatten(PIL.ImageOps.exif_transpose(opened) if _orientation(opened) > 1 else opened, region)
+
+
+def _decode_rows(file: bytes, places: NDArray[np.intp], region: Region) -> Pixels:
+    """The region of an image whose row `n` is the file's row `places[n]`."""
+    opened = PIL.Image.open(io.BytesIO(file), formats=["PNG"])
+    opened.decodermaxblock = len(file)  # the file is in memory already, so there is no need to read it in blocks
+    places = places[region.top : region.bottom]
+    first, last = int(places[0]), int(places[-1])
+    return _flatten(opened, region._replace(top=first, bottom=last + 1)).take(places - first, axis=0)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import re
 import secrets
 import stat
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -103,6 +104,8 @@ def check_image_count(count: int) -> None:
 
 def decode_base64(text: str) -> bytes | None:
     """None if it is not base64. Either alphabet will do, and whitespace and padding do not matter."""
+    with suppress(ValueError):  # the usual, canonical form needs none of the copies below
+        return binascii.a2b_base64(text, strict_mode=True)
     try:
         digits = text.encode("ascii").translate(_URL_SAFE_ALPHABET, b" \t\r\n").rstrip(b"=")
         return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)

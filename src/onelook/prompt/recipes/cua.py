@@ -32,6 +32,7 @@ class Cua:
         if prompter.text.words == QWEN35_WORDS:  # Cua's training split text into words as Qwen2 does
             prompter = Prompter(prompter.tokenizer, prompter.config, prompter.max_tokens, QWEN2_WORDS)
         self.prompter = prompter
+        prompter.add_constants([*_OPENING, *_CLOSING])
         self.letters = [prompter.token(letter) for letter in LETTERS]
 
     def ask(self, request: Request, pictures: Sequence[Picture], variants: Sequence[Variant]) -> Plan[list[Logits]]:

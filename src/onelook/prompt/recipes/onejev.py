@@ -29,6 +29,7 @@ _OPENING = START, f"system\n{SYSTEM}", END, "\n", START, "user\n", Mark.FIXED
 class OneJev:
     def __init__(self, prompter: Prompter) -> None:
         self.prompter, self._pairs = prompter, LetterPairs(prompter)
+        prompter.add_constants([*_OPENING, *REPLY_AT_ONCE])
 
     def ask(self, request: Request, pictures: Sequence[Picture], variants: Sequence[Variant]) -> Plan[list[Logits]]:
         prompter = self.prompter.for_request()
