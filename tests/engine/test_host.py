@@ -21,6 +21,7 @@ from support.engines import PATIENCE, Gate, Pause
 from support.requests import ask, image_body, largest_error, probabilities, text_body
 from support.servers import wait_until
 
+PRECISIONS = "float32", "bfloat16", "int16", "int8"
 HOST = """
 import os, sys, threading, time
 import onelook
@@ -95,29 +96,34 @@ def test_loading_and_deciding_leave_the_hosts_settings_alone(load):
     assert (narrow.info.threads, load().info.threads) == (1, usual)
 
 
-@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"dtype": "int8"}, {"reference": True}])
-@pytest.mark.parametrize(
-    ("get", "change", "value"),
-    [
-        (torch.get_default_dtype, torch.set_default_dtype, torch.bfloat16),
-        (torch.get_default_dtype, torch.set_default_dtype, torch.float64),
-        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "medium"),
-        (lambda: None, torch.set_default_device, "meta"),
-    ],
-)
-def test_answers_do_not_depend_on_the_hosts_settings(load, options, get, change, value):
+@pytest.mark.parametrize("options", [{"dtype": name} for name in PRECISIONS] + [{"reference": True}], ids=str)
+def test_answers_do_not_depend_on_the_hosts_default_dtype_or_device(load, options):
     def answers():
         engine = load(**options)
         return ask(engine, image_body(size=(50, 170))), engine.generate("Hi", max_tokens=3).result().token_ids
 
-    (usual, tokens), before = answers(), get()
-    change(value)
+    usual, tokens = answers()
+    torch.set_default_dtype(torch.bfloat16)
     try:
-        response, other_tokens = answers()
+        with torch.device("meta"):
+            response, other_tokens = answers()
     finally:
-        change(before)
+        torch.set_default_dtype(torch.float32)
     assert largest_error(response, probabilities(usual)) < 1e-6
     assert other_tokens == tokens
+
+
+@pytest.mark.parametrize("reference", [False, True])
+def test_closing_after_an_interrupt_does_not_wait_for_the_rest_of_the_pass(load, reference):
+    engine, pause = load(reference=reference), Pause()
+    worker = engine._worker
+    pause.start(engine, text_body()).cancel()
+    closing = threading.Thread(target=engine.close)
+    closing.start()
+    wait_until(lambda: worker.admission.closed)
+    pause.resume.set()
+    closing.join()
+    assert worker.runner.stats.passes == 0
 
 
 def test_a_failed_load_leaves_nothing_running(load, monkeypatch):

@@ -64,7 +64,7 @@ def start(runner, prompts):
 def step(runner):
     """One turn of the model's loop, for jobs whose result is their logits."""
     if (chosen := runner.schedule()) is not None:
-        runner.run(chosen)
+        runner.run(chosen, lambda: None)
     for job, logits in runner.finish():
         job.finish(logits)
         runner.remove(job)

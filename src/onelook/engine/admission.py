@@ -33,10 +33,13 @@ class Admission:
         with self._lock:
             return list(self._places)
 
+    def check_open(self) -> None:
+        if self.closed:
+            raise OnelookError("the engine was closed")
+
     def enter(self, job: Job[Any]) -> None:
         with self._lock:
-            if self.closed:
-                raise OnelookError("the engine is closed")
+            self.check_open()
             if self._max_jobs is not None and len(self._places) >= self._max_jobs:
                 raise self._overloaded()
             self._places[job] = _Place()

@@ -89,7 +89,6 @@ class Job(Generic[T]):
         self.ended = False
         self._ending = threading.Lock()
         self._progress, self._reported = progress, 0.0
-        self._failure: OnelookError | None = None
 
     def open(self) -> None:
         self.adapter, self.pictures, self.plan = self._opener(self.stats)
@@ -99,9 +98,6 @@ class Job(Generic[T]):
             self.future.accepted.set_result(None)
 
     def report(self, fraction: float) -> None:
-        """Called between layers, so it is also where a closing engine stops a pass."""
-        if self._failure:
-            raise OnelookError(str(self._failure))
         if self._progress and fraction > self._reported and not self.ended:
             self._reported = fraction
             try:
@@ -119,8 +115,7 @@ class Job(Generic[T]):
     def fail(self, error: BaseException) -> None:
         failure = _for_the_caller(error)
         if self._end(failure):
-            self._failure = failure
-            with suppress(InvalidStateError):
+            with suppress(InvalidStateError):  # cancelled meanwhile
                 self.future.set_exception(failure)
 
     def _end(self, failure: OnelookError | None = None) -> bool:

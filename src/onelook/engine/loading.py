@@ -87,11 +87,8 @@ def load(options: LoadOptions) -> Engine:
 
 def _make_engine(checkpoint: Checkpoint, options: LoadOptions, given: Calibration | None, worker: Worker) -> Engine:
     """Load the tokenizer and the recipe on the caller's thread, while the worker builds the model on its own."""
-    config, preprocessing, recipe_name = (
-        checkpoint.config,
-        checkpoint.preprocessing,
-        options.recipe or checkpoint.recipe,
-    )
+    config, preprocessing = checkpoint.config, checkpoint.preprocessing
+    recipe_name = options.recipe or checkpoint.recipe
     reader = ImageReader(config.vision, preprocessing, options.max_pixels) if config.vision and preprocessing else None
     prompter = Prompter(checkpoint.tokenizer(), config, options.max_prompt_tokens)
     generator, recipe, calibration = TextGenerator(prompter, checkpoint), None, given
@@ -101,20 +98,20 @@ def _make_engine(checkpoint: Checkpoint, options: LoadOptions, given: Calibratio
         calibration = recipe.calibration
     corrections = calibration.model_dump(mode="json", include={"temperatures", "biases"}) if calibration else {}
     calibrates = any(corrections.values())
-
-    worker.built.result()
-    model = worker.runner.model
-    checkpoint.check_unchanged()
-    prints = fingerprints(
+    fingerprints_in = functools.partial(
+        fingerprints,
         checkpoint,
-        precision=model.ops.precision,
         recipe=recipe_name,
         max_pixels=reader.most if reader else None,
         calibration=corrections if calibrates else None,
     )
-    if calibration:
-        calibration.check_model(checkpoint.name, prints.model)
-    backend = model.ops.describe()
+    if calibration and calibration.model:  # it is tied to no precision, so the check need not wait for the model
+        calibration.check_model(checkpoint.name, fingerprints_in(precision="float32").model)
+
+    worker.built.result()
+    model = worker.runner.model
+    checkpoint.check_unchanged()
+    prints, backend = fingerprints_in(precision=model.ops.precision), model.ops.describe()
     info = Info(
         model=checkpoint.name,
         names=tuple(adapter.name for adapter in checkpoint.adapters.values()) or (checkpoint.name,),

@@ -1,5 +1,6 @@
 """The plain path: each prompt alone and from its first token, with nothing shared, kept or skipped."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -54,10 +55,10 @@ class PlainRunner:
     def schedule(self) -> Job[Any] | None:
         return next((job for job, progress in self._jobs.items() if progress.runnable), None)
 
-    def run(self, job: Job[Any], /) -> None:
+    def run(self, job: Job[Any], between_layers: Callable[[], None], /) -> None:
         logits = self._jobs[job].logits
         try:
-            logits.append(self._answer(job, len(logits)))
+            logits.append(self._answer(job, len(logits), between_layers))
         except Exception as error:
             job.fail(error)
 
@@ -67,7 +68,7 @@ class PlainRunner:
             progress.runnable = False
         return [(job, progress.logits) for job, progress in done.items()]
 
-    def _answer(self, job: Job[Any], number: int) -> Logits:
+    def _answer(self, job: Job[Any], number: int, between_layers: Callable[[], None]) -> Logits:
         model, prompt, generated = self.model, job.prompts[number], self._jobs[job].generated
         ids = np.append(prompt.ids, np.array(generated, dtype=np.int64))
         length, positions = len(ids), positions_of(prompt, len(generated))
@@ -80,7 +81,7 @@ class PlainRunner:
             for start in range(0, length, self.slice_tokens):
                 end, target = min(start + self.slice_tokens, length), int(source == 0)
                 batch = Batch((Run(end - start, source, target, np.arange(end), output=end == length),))
-                report = partial(_report, job, number + start / length, (end - start) / length)
+                report = partial(_report, job, between_layers, number + start / length, (end - start) / length)
                 hidden = model.forward(
                     embeddings[start:end], positions[:, start:end], batch, state, job.adapter, report
                 )
@@ -95,5 +96,8 @@ class PlainRunner:
         return logits if job.generates else logits[list(prompt.labels or ())]
 
 
-def _report(job: Job[Any], prompts_done: float, share: float, fraction: float) -> None:
+def _report(
+    job: Job[Any], between_layers: Callable[[], None], prompts_done: float, share: float, fraction: float
+) -> None:
+    between_layers()
     job.report((prompts_done + share * fraction) / len(job.prompts))

@@ -106,11 +106,11 @@ class Scheduler:
             nodes = [node for ticket in group for node in ticket.pending()]
         return DecoderStep(group, Slice(nodes, group[0].bounds)) if nodes else None
 
-    def run(self, step: VisionStep | DecoderStep) -> None:
+    def run(self, step: VisionStep | DecoderStep, between_layers: Callable[[], None]) -> None:
         for ticket in step.group:
             ticket.started = True
         try:
-            work = self._run_vision(*step) if isinstance(step, VisionStep) else self._run_decoder(*step)
+            work = self._run_vision(*step) if isinstance(step, VisionStep) else self._run_decoder(*step, between_layers)
         except Exception as error:
             self._recover(step.group, error)
             return
@@ -186,9 +186,15 @@ class Scheduler:
         _reporter(group, {})(0)
         return image.block_cost
 
-    def _run_decoder(self, group: list[Ticket], piece: Slice) -> float:
+    def _run_decoder(self, group: list[Ticket], piece: Slice, between_layers: Callable[[], None]) -> float:
+        report = _reporter(group, piece.counts)
+
+        def progress(fraction: float) -> None:
+            between_layers()
+            report(fraction)
+
         with timed("decoder", [ticket.job for ticket in group]):
-            piece.run(self.model, self.tree, group[0].job.adapter, _reporter(group, piece.counts))
+            piece.run(self.model, self.tree, group[0].job.adapter, progress)
         self.stats.passes += 1
         self.stats.tokens_computed += piece.tokens
         return piece.tokens

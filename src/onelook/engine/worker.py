@@ -48,8 +48,8 @@ class Runner(Protocol[Step]):
     def schedule(self) -> Step | None:
         """Choose a bounded piece of work, or None if nothing needs computing."""
 
-    def run(self, step: Step, /) -> None:
-        """Compute it. A failure fails no job but the one that caused it."""
+    def run(self, step: Step, between_layers: Callable[[], None], /) -> None:
+        """Compute it. A failure fails no job but the one that caused it. `between_layers` may raise to stop it."""
 
     def finish(self) -> list[tuple[Job[Any], list[Logits]]]:
         """The jobs that have all they asked for, each with its prompts' logits. They wait until admitted again."""
@@ -153,7 +153,7 @@ class Worker:
         try:
             self._checkpoint.check_unchanged()  # reading a file that was cut short would kill the process
             if (step := runner.schedule()) is not None:
-                runner.run(step)
+                runner.run(step, self.admission.check_open)
             finished = runner.finish()
             self._checkpoint.check_unchanged()  # what was computed meanwhile may come from two models
         except Exception as error:  # it is no single job's fault, and nobody may be left waiting
