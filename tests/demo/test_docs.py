@@ -55,10 +55,12 @@ def demo_by_default(demo_url, monkeypatch):
     variables = {"ONELOOK_MODEL": "demo", "TYPESAFE_BASE_URL": demo_url, "OPENAI_BASE_URL": f"{demo_url}/v1"}
     for name, value in (variables | {"TYPESAFE_API_KEY": "unused", "OPENAI_API_KEY": "unused"}).items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr("onelook.engine.generation.DEFAULT_MAX_TOKENS", 8)  # the demo model never ends a text itself
     with ExitStack() as engines:
 
         def load_demo(model=None, **options):
-            return engines.enter_context(load("demo" if model in (None, "cua-s1") else model, **options))
+            name = "demo" if model in (None, "cua-s1") else model
+            return engines.enter_context(load(name, **{"threads": 1} | options))
 
         monkeypatch.setattr(onelook, "load", load_demo)
         monkeypatch.setattr(onelook, "connect", lambda url=demo_url, *more, **named: connect(url, *more, **named))
