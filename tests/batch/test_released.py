@@ -13,6 +13,7 @@ from onelook.measure.comparison import compare
 from onelook.measure.evaluation import evaluate
 from onelook.protocol.errors import SetupError
 from support.batches import read_lines, read_rows, text_lines, write_lines
+from support.servers import serving, url
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +69,11 @@ def test_another_precision_is_told_the_one_that_resumes():
     engine = onelook.load("demo", device="cpu", dtype="bfloat16", warm_up=False)
     with engine, pytest.raises(SetupError, match="--dtype float32 resumes"):
         run_batch(engine, "requests.jsonl", "partial.jsonl")
+
+
+def test_they_resume_on_a_server(demo):
+    with serving(demo) as server, onelook.connect(url(server)) as client:
+        assert run_batch(client, "requests.jsonl", "partial.jsonl").reused == 3
 
 
 def test_json_lines_under_a_csv_name_become_a_sheet(demo):

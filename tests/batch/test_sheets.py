@@ -267,9 +267,10 @@ def test_the_labels_of_lines_without_ids_stay_with_their_requests(tmp_path):
     [
         ([line | {"id": 1} for line in text_lines(2)], "line 1 and line 2 have the same id"),
         ([text_lines(1)[0] | {"questions": dict.fromkeys(["a", "A expected"], QUESTIONS["theme"])}], "a_expected"),
+        ([{"state": "a", "questions": {f"q{n}": QUESTIONS["theme"]}} for n in range(401)], "400 question ids"),
     ],
 )
-def test_rows_and_columns_that_would_share_a_name_are_refused(tmp_path, lines, cause):
+def test_rows_and_columns_that_would_share_a_name_or_be_too_many_are_refused(tmp_path, lines, cause):
     with pytest.raises(SetupError, match=cause):
         run_batch(ScriptedEngine(), write_lines(tmp_path / "in", lines), tmp_path / "out.csv")
 

@@ -1,9 +1,11 @@
 import json
 import subprocess
 import sys
+from itertools import count
 
 import pytest
 
+from onelook.client import Client
 from onelook.protocol.errors import SetupError
 from onelook.protocol.wire import parse_request
 from support.batches import read_lines, read_rows, run, screen_line, text_lines, write_lines, write_shot
@@ -80,12 +82,21 @@ def test_only_the_same_weights_and_settings_resume_wherever_they_run(tmp_path, c
     retrained = write_checkpoint(tmp_path / "retrained", seed=99)
     for other, cause in (
         (flags(checkpoint, adapter=retrained), "another model"),
-        ([*flags(checkpoint), "--max-pixels", 4096], "--max-pixels"),
+        ([*flags(checkpoint), "--max-pixels", 4096], "another --max-pixels"),
     ):
         assert cause in str(run("batch", source, out, *other).exception)
         assert out.read_bytes() == first
     assert run("batch", source, out, *flags(checkpoint)).exit_code == 0
     assert len(read_lines(out)) == 3
+
+
+def test_a_server_that_comes_back_with_another_model_adds_no_answer(tmp_path, address, monkeypatch):
+    health, looks = Client.health, count()
+    monkeypatch.setattr("onelook.batch.identity._SHORTEST_RESTART", 0)
+    monkeypatch.setattr(Client, "health", lambda self: health(self) if next(looks) < 4 else {"x_fingerprint": "new"})
+    command = ["batch", write_lines(tmp_path / "in", text_lines(5)), tmp_path / "out", "--url", address]
+    assert "changed during the run" in str(run(*command).exception)
+    assert [record["id"] for record in read_lines(tmp_path / "out")] == ["r0", "r1"]
 
 
 def test_a_log_gets_progress_and_time_left(tmp_path, address, monkeypatch):

@@ -94,4 +94,5 @@ def test_from_a_folder_to_a_calibrated_server(tmp_path, monkeypatch):
 
     assert shift("served.csv", "--against", "answers.csv") > 0.01
     assert shift("answers.csv", "--calibration", "calibration.json", "--against", "served.csv") < 1e-3
+    assert shift("served.csv", "--calibration", "calibration.json", "--against", "served.csv") < 1e-9
     assert "0 of 60 answers differ" in run("eval", "served.csv.jsonl", "--against", "answers.csv").stdout

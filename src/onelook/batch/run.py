@@ -1,24 +1,25 @@
 """A batch from start to end: read the input, ask what has no answer yet, and bring the output in step."""
 
+import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from onelook.batch import IN_FLIGHT
 from onelook.batch.answer_file import AnswerFile
 from onelook.batch.files import locked
-from onelook.batch.identity import identify
-from onelook.batch.items import Failure, Item, Source, some
+from onelook.batch.identity import RunningModel
+from onelook.batch.items import Failure, Item, Source, dump_questions, some
 from onelook.batch.request_file import RequestFile
 from onelook.batch.screenshots import IMAGE_SUFFIXES, Questions, Screenshots
 from onelook.batch.sheet import answers_path, is_sheet
 from onelook.batch.sheet_output import SheetOutput
 from onelook.batch.window import Result, answer_in_order
-from onelook.protocol.errors import RequestError, SetupError
-from onelook.protocol.request import Request
+from onelook.protocol.errors import SetupError
+from onelook.protocol.questions import Question
 
 if TYPE_CHECKING:
     from onelook.client import Client
@@ -63,11 +64,6 @@ def run_batch(
         return batch.run(engine, orders, in_flight)
 
 
-def with_orders(request: Request | RequestError, orders: int | None) -> Request | RequestError:
-    """A line's own `x_orders` wins over the run's."""
-    return request if isinstance(request, RequestError) or request.orders > 1 else request.with_settings(orders=orders)
-
-
 class Batch:
     """Entering it locks the output and makes every check that needs no model, so that loading one is not in vain."""
 
@@ -100,7 +96,7 @@ class Batch:
         self._lock.close()
 
     def run(self, engine: "Engine | Client", orders: int | None = None, in_flight: int = IN_FLIGHT) -> BatchResult:
-        model, items = identify(engine, orders), self._items
+        model, items = RunningModel(engine, orders), self._items
         if self._sheet and self._sheet.adopt_original(model):
             self._answers = AnswerFile(self.answers_path, self._source, for_sheet=True)
         self._answers.continue_with(model)
@@ -111,12 +107,12 @@ class Batch:
         reused = len(items) - len(pending)
         if reused:
             self._note(f"{self._output} already has {reused:,} of {len(items):,} answers.")
-        errors = self._answer(pending, engine, orders, in_flight) if pending else {}
+        errors = self._answer(pending, engine, model, in_flight) if pending else {}
         failures = [Failure(items[index].place, str(error)) for index, error in errors.items()]
         return BatchResult(len(items), reused, failures, self._notes)
 
     def _answer(
-        self, pending: list[int], engine: "Engine | Client", orders: int | None, in_flight: int
+        self, pending: list[int], engine: "Engine | Client", model: RunningModel, in_flight: int
     ) -> dict[int, Result]:
         """Returns the errors by index. It succeeds only if the output then answers the input as it is at the end."""
         items, keys = self._items, [item.key for item in self._items]
@@ -126,6 +122,7 @@ class Batch:
         def receive(tag: tuple[int, Item], result: Result) -> None:
             nonlocal finished
             index, item = tag
+            model.check_unchanged()
             append(index, item, result)
             if isinstance(result, Exception):
                 self._callbacks.failure(Failure(item.place, str(result)))
@@ -136,7 +133,7 @@ class Batch:
 
         # The input is read again, so that each answer gets the key of the very bytes that were asked about.
         requests = (
-            ((index, item), with_orders(request, orders))
+            ((index, item), model.with_orders(request))
             for index, (item, request) in enumerate(self._source)
             if item.key not in done
         )
@@ -168,9 +165,13 @@ class Batch:
         return screenshots
 
     def _scan(self) -> list[Item]:
-        """Only a sheet needs the questions and labels again, and they are most of an item's size."""
-        items = (item for item, _ in self._source)
-        return list(items) if self._has_sheet else [Item(item.id, item.path, item.line, item.key) for item in items]
+        """Questions are most of an item's size. Only a sheet needs them again, and equal ones share one object."""
+        items, shared = [], dict[str, Mapping[str, Question]]()
+        for item, _ in self._source:
+            questions, expected = (item.questions, item.expected) if self._has_sheet else ({}, None)
+            questions = shared.setdefault(json.dumps(dump_questions(questions)), questions)
+            items.append(replace(item, questions=questions, expected=expected))
+        return items
 
     def _save(self, items: list[Item], errors: dict[int, Result]) -> None:
         self._answers.arrange(items, errors)

@@ -19,6 +19,7 @@ from onelook.batch.labels import SEPARATOR, outcome_names, read_cell, read_expec
 from onelook.batch.records import Record, holds_answers, read_records
 from onelook.batch.table import KEY_COLUMNS, Table, plain_title, read_table
 from onelook.protocol.errors import RequestError, SetupError
+from onelook.protocol.limits import MAX_QUESTIONS
 from onelook.protocol.outcomes import likeliest, outcomes
 
 PROBABILITY, EXPECTED = "_probability", "_expected"
@@ -57,6 +58,8 @@ def check_names(items: Sequence[Item]) -> None:
         if first is not item and item.id is not None:
             raise SetupError(f"{first.place} and {item.place} have the same id, and each row of a sheet needs its own")
     names = _question_ids(items)
+    if len(names) > MAX_QUESTIONS:
+        raise SetupError(f"a sheet has columns for {MAX_QUESTIONS} question ids, not {len(names):,}: write to .jsonl")
     titles = Counter(plain_title(name + end) for name in names for end in ("", PROBABILITY, EXPECTED))
     titles.update(KEY_COLUMNS)
     if twice := [title for title, count in titles.items() if count > 1]:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onelook.batch import IN_FLIGHT
-from onelook.batch.identity import identify
+from onelook.batch.identity import RunningModel
 from onelook.batch.items import Failure, Item, some
 from onelook.batch.labels import Label, read_expected
 from onelook.batch.records import holds_answers, read_records
 from onelook.batch.request_file import RequestFile
-from onelook.batch.run import Callbacks, PathName, with_orders
+from onelook.batch.run import Callbacks, PathName
 from onelook.batch.sheet import Sheet, answers_path, find_answers, is_sheet
 from onelook.batch.window import Result, answer_in_order
 from onelook.measure.dataset import Example, Examples, Rereader, only_model, stored_example
@@ -119,8 +119,8 @@ class Asker:
         in_flight: int = IN_FLIGHT,
         callbacks: Callbacks | None = None,
     ) -> Examples:
-        examples, model = self._found.examples, identify(engine, orders).identity
-        found = replace(self._found, examples=[], failures=[*self._found.failures], model=model)
+        examples, model = self._found.examples, RunningModel(engine, orders)
+        found = replace(self._found, examples=[], failures=[*self._found.failures], model=model.identity)
         progress, finished = (callbacks or Callbacks()).progress, 0
 
         def requests() -> Iterator[tuple[Example, Request | RequestError]]:
@@ -129,10 +129,11 @@ class Asker:
                     request: Request | RequestError = example.request()
                 except RequestError as error:
                     request = error
-                yield example, with_orders(request, orders)
+                yield example, model.with_orders(request)
 
         def receive(example: Example, result: Result) -> None:
             nonlocal finished
+            model.check_unchanged()
             if isinstance(result, Exception):
                 found.failures.append(Failure(example.place, str(result)))
             else:

@@ -41,7 +41,8 @@ def recalibrated(found: Examples, calibration: PathName | Calibration) -> Exampl
         for each in found.examples
     ]
     model = found.model and found.model.model_copy(update={"calibration": new.model_dump(mode="json")})
-    return replace(found, examples=examples, model=model)
+    notes = [] if isinstance(calibration, Calibration) else [f"The answers of {found.path} go through {calibration}."]
+    return replace(found, examples=examples, model=model, notes=found.notes + notes)
 
 
 def fitted_model(found: Examples) -> tuple[str, str, Calibration]:
