@@ -183,6 +183,14 @@ def test_a_frame_that_never_loads_is_not_waited_for(page, monkeypatch):
     page.unroute_all(behavior="ignoreErrors")
 
 
+def test_a_control_that_moves_while_the_page_is_read_is_still_found(page, monkeypatch):
+    page.set_content("<button>Slides in</button>")
+    within = page.locator(":root")
+    evaluate, slide = within.evaluate, "document.body.style.marginTop = '99px'"
+    monkeypatch.setattr(within, "evaluate", lambda *given: (page.evaluate(slide), evaluate(*given))[1])
+    assert Look(Picking(), page).choose("Go", within=within).label == "Slides in"
+
+
 def test_others_and_within_shape_the_options(page):
     page.set_content("<button>Wait</button><form><button>Send</button></form>")
     step = Look(Picking("Wait"), page).choose("Go", others=["Wait"])

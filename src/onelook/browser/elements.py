@@ -12,6 +12,7 @@ from playwright.sync_api import TimeoutError as PlaywrightTimeoutError
 from onelook.browser.labels import label_controls
 from onelook.browser.tree import CUA_ROLES, Node, add_children, remove_passwords
 
+_MOST_READINGS, _SETTLE_MILLISECONDS = 4, 150
 _INSPECT_FRAME = files(__package__).joinpath("inspect_frame.js").read_text("utf-8")
 
 
@@ -30,9 +31,8 @@ async def result_of(call: Any) -> Any:
 
 async def find_elements(page: Any, within: Any, taken: Sequence[str]) -> list[Element]:
     """The controls under the locator `within`, in reading order. None gets a label that is `taken`."""
-    root = Node("root", "", None)
-    add_children(root, await _snapshot(page, within))
-    reached = await _reachable(page, root, within)
+    await result_of(page.wait_for_load_state("domcontentloaded"))  # the last click may have opened another page
+    root, reached = await _settled_tree(page, within)
     controls = [node for node in root.walk() if node in reached]
     return [
         Element(
@@ -43,6 +43,31 @@ async def find_elements(page: Any, within: Any, taken: Sequence[str]) -> list[El
         )
         for control, label in zip(controls, label_controls(root, controls, taken), strict=True)
     ]
+
+
+async def _settled_tree(page: Any, within: Any) -> tuple[Node, dict[Node, dict[str, Any]]]:
+    """The tree, and the controls in it that a click would reach.
+
+    A control that is moving, as in a dialog that slides in, is no longer where the tree says and would be missed. So
+    the page is read again until it holds still. One that never does is taken as it is.
+    """
+    for _ in range(_MOST_READINGS):
+        places = _places(root := await _tree(page, within))
+        reached = await _reachable(page, root, within)
+        if _places(await _tree(page, within)) == places:
+            break
+        await result_of(page.wait_for_timeout(_SETTLE_MILLISECONDS))
+    return root, reached
+
+
+def _places(root: Node) -> list[object]:
+    return [(node.ref, node.box) for node in root.walk() if node.is_control]
+
+
+async def _tree(page: Any, within: Any) -> Node:
+    root = Node("root", "", None)
+    add_children(root, await _snapshot(page, within))
+    return root
 
 
 async def _snapshot(page: Any, within: Any) -> Any:
