@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -56,6 +57,23 @@ def test_copies_of_a_screenshot_never_vouch_for_each_other():
     data = [({"open": n % 12 < 7}, {"open": [0.5, 0.5]}) for n in range(1, 481)]
     assert fit_calibration(answered(QUESTIONS, data)).calibration.biases
     assert not fit_calibration(answered(QUESTIONS, data, subject=lambda number: number % 12)).calibration.biases
+
+
+def test_each_fold_is_scored_by_a_fit_to_the_other_screenshots():
+    found = answered(QUESTIONS, rows(200, pick=(4, 0), open=(4, 0)), subject=lambda number: (number - 1) // 2)
+    fit = fit_calibration(found)
+    assert (sorted(fit.calibration.temperatures), fit.calibration.biases) == (["choice", "noul"], [])
+    subjects, losses = sorted({each.subject for each in found.examples}), []
+    for fold in range(5):
+        held_out = [each for each in found.examples if each.subject in subjects[fold::5]]
+        others = replace(found, examples=[each for each in found.examples if each not in held_out])
+        scored = recalibrated(replace(found, examples=held_out), fit_calibration(others).calibration)
+        losses += [
+            -np.log(list(distribution(each.answers[name]).values())[label])
+            for each in scored.examples
+            for name, (label,) in each.labels.items()
+        ]
+    assert fit.after.log_loss == pytest.approx(np.mean(losses), abs=1e-4)
 
 
 def test_few_labels_get_a_temperature_only_and_fewer_are_refused():
