@@ -131,6 +131,7 @@ def test_shared_text_is_tokenized_once_and_held_once(prompter, tokenized, name):
 def test_equal_prompts_are_one_object_and_none_is_built_before_it_is_taken(prompter, tokenized):
     request = build_request("s", {f"q{number}": choice("Go", *map(str, range(27))) for number in range(50)})
     plan = Recipe(Cua(prompter), Calibration()).plan(request, [])
+    tokenized.clear()
     first_round = next(plan)
     assert not tokenized
     prompts = list(first_round)

@@ -203,6 +203,11 @@ def test_objects_and_data_urls_are_numbered_in_reading_order():
     assert (numbered(request.state, request), files(request)) == (["[1]", "[2]"], [PNG, OTHER])
 
 
+def test_a_mention_of_an_image_is_not_given_a_region_in_silence():
+    with pytest.raises(RequestError, match="not a mention"):
+        build_request({"type": "image", "image": Image(PNG), "region": [0, 0, 9, 9]}, {"q": CHECK})
+
+
 def test_a_pil_image_is_taken_as_it_is_and_counts_once():
     shot = noise()
     request = build_request(shot, {"q": Choice(instructions=shot, criteria=["a"])})

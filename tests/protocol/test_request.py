@@ -152,3 +152,17 @@ def test_cuas_form_must_name_real_questions_and_options():
         build_request("s", questions, {"options": {"n": {}}})
     with pytest.raises(RequestError, match=r"x_cua\.options\.q\.other: the question has no such option"):
         build_request("s", questions, {"options": {"q": {"other": {}}}})
+
+
+@pytest.mark.parametrize(
+    ("question", "cua", "message"),
+    [
+        ({"instructions": "x", **dict.fromkeys(map(str, range(300)))}, None, r"questions\.q\.0: unknown field"),
+        ({"criteria": dict.fromkeys(map(str, range(300)))}, None, "only the keys"),
+        ({"instructions": "x"}, {"options": {"q": {str(key): {} for key in range(300)}}}, "at most 255"),
+        ({"instructions": "x"}, {"options": {"q": {"a": {"rol": "x"}}}}, r"x_cua\.options\.q\.a\.rol: unknown"),
+    ],
+)
+def test_a_large_faulty_object_is_refused_at_its_first_fault(question, cua, message):
+    with pytest.raises(RequestError, match=message):
+        build_request("s", {"q": {"type": "noul", **question}}, cua)

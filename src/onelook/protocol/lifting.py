@@ -12,6 +12,7 @@ from onelook.protocol.errors import Location, RequestError
 from onelook.protocol.folders import Folders
 from onelook.protocol.formats import READABLE, SIGNATURE_BYTES, format_of
 from onelook.protocol.image import DATA_URL_HEAD, REFERENCE, Image, decode_base64
+from onelook.protocol.schema import at
 
 Found = Callable[[Image, Location], str]
 """Is given each image and its place, and returns the text that stands for it."""
@@ -20,10 +21,9 @@ Found = Callable[[Image, Location], str]
 _IMAGE_TYPES = ("image", "image_url", "input_image", "computer_screenshot")
 _NEUTRAL_TYPES = (None, "base64", "url", "file", "media", "resource")
 _MEDIA_TYPE_KEYS = ("mimeType", "mime_type", "mediaType", "media_type")
-_REGION_KEYS = ("x_region", "region")
 _DESCRIBING_KEYS = frozenset(
     {"type", "format", "detail", "source_type", "encoding", "uri", "cache_control", "annotations", "_meta"}
-).union(_MEDIA_TYPE_KEYS, _REGION_KEYS)
+).union(_MEDIA_TYPE_KEYS, ("x_region", "region"))
 _CARRYING_KEYS = frozenset(
     {"data", "data_base64", "base64", "b64_json", "bytes", "blob", "url", "path", "image", "image_url", "imageUrl"}
     | {"source", "resource", "inline_data", "inlineData", "file_data", "fileData", "file_uri", "fileUri", "file_id"}
@@ -53,39 +53,31 @@ class _Block(NamedTuple):
 
 def lift(value: Any, loc: Location, found: Found, folders: Folders | None = None) -> Any:
     """A copy of `value` in which each image, with its wrapper, has given way to the text that `found` returns."""
-    if not isinstance(value, str | dict | list):
-        return value
     if isinstance(value, list):
         return [lift(item, (*loc, index), found, folders) for index, item in enumerate(value)]
-    try:
-        image = image_in(value, folders)
-        pieces = [image] if image else split_images(value) if isinstance(value, str) else None
-    except RequestError as error:
-        raise RequestError(error.message, (*loc, *error.loc)) from None
-    if pieces is not None:
+    if isinstance(value, str):
+        try:
+            pieces = split_images(value)
+        except RequestError as error:  # `at` does the same, but is too slow for every string of a large state
+            raise RequestError(error.message, loc) from None
         return "".join([piece if isinstance(piece, str) else found(piece, loc) for piece in pieces])
-    assert isinstance(value, dict)
-    if (block := _unwrap(value)) and block.is_declared_image:
-        return block.payload  # a reference, since `image_in` has taken or refused all else
-    return {check_name(key, loc): lift(item, (*loc, key), found, folders) for key, item in value.items()}
+    if not isinstance(value, dict):
+        return value
+    if (block := _unwrap(value)) is None or not _holds_image(block):
+        return {check_name(key, loc): lift(item, (*loc, key), found, folders) for key, item in value.items()}
+    if _is_reference(block.payload) and block.region is None:  # the wrapper of an image that was taken out before
+        return block.payload
+    with at(*loc):
+        image = _read(block, folders)
+    return found(image, loc)
 
 
-def image_in(value: Any, folders: Folders | None = None) -> Image | None:
-    """The image that this one value is: a data URL, the base64 of an image file, an image block or `{"path": …}`."""
+def image_in(value: Any) -> Image | None:
+    """The image that this one value is: a data URL, the base64 of an image file, or an image block."""
     if isinstance(value, str):
         return Image.from_base64(value) if is_encoded_image(value) else None
     block = _unwrap(value) if isinstance(value, dict) else None
-    if block is None:
-        return None
-    if _is_reference(block.payload):
-        if block.is_declared_image and block.region is not None:
-            raise RequestError("a region belongs beside the image's data, not beside a mention of it")
-        return None
-    if not block.is_declared_image:
-        is_image = _is_file_name if block.key == "path" else is_encoded_image
-        if not (isinstance(block.payload, str) and is_image(block.payload)):
-            return None
-    return _read(block, folders)
+    return _read(block, None) if block and _holds_image(block) else None
 
 
 def read_image(value: Any, folders: Folders | None = None) -> Image:
@@ -98,6 +90,8 @@ def read_image(value: Any, folders: Folders | None = None) -> Image:
 
 def split_images(text: str) -> list[str | Image]:
     """A text cut at the images that were pasted into it, as in Markdown or in a tool's JSON output."""
+    if is_encoded_image(text):
+        return [Image.from_base64(text)]
     if len(text) < _MIN_INLINE_LENGTH or not any(start in text for start in _INLINE_STARTS):
         return [text]
     pieces: list[str | Image] = []
@@ -161,6 +155,8 @@ def as_meant(state: Any) -> Any:
 
 def _unwrap(value: dict[str, Any]) -> _Block | None:
     """None unless the object only wraps one value. Any other key might be something that the model should read."""
+    if _CARRYING_KEYS.isdisjoint(value):
+        return None
     kind = value.get("type")
     if kind in ("image_url", "input_image") and "image_url" in value:
         keys = ["image_url"]
@@ -168,8 +164,9 @@ def _unwrap(value: dict[str, Any]) -> _Block | None:
         keys = [key for key, item in value.items() if item is not None and key not in _DESCRIBING_KEYS]
     if len(keys) != 1 or keys[0] not in _CARRYING_KEYS or kind not in (*_IMAGE_TYPES, *_NEUTRAL_TYPES):
         return None
-    is_declared = kind in _IMAGE_TYPES or any(str(value.get(key)).startswith("image/") for key in _MEDIA_TYPE_KEYS)
-    region = next((value[key] for key in _REGION_KEYS if value.get(key) is not None), None)
+    media_types = [str(item) for key, item in value.items() if key in _MEDIA_TYPE_KEYS]
+    is_declared = kind in _IMAGE_TYPES or any(media_type.startswith("image/") for media_type in media_types)
+    region = value.get("x_region", value.get("region"))
     if keys == ["image"] and not is_declared and region is None:  # a label for the model to read, and no wrapper
         return None
     payload = value[keys[0]]
@@ -180,12 +177,20 @@ def _unwrap(value: dict[str, Any]) -> _Block | None:
     return _Block(keys[0], payload, is_declared, region) if is_declared or isinstance(payload, str) else None
 
 
+def _holds_image(block: _Block) -> bool:
+    if block.is_declared_image:
+        return True
+    return _is_file_name(block.payload) if block.key == "path" else is_encoded_image(block.payload)
+
+
 def _read(block: _Block, folders: Folders | None) -> Image:
     key, payload, _, region = block
     if isinstance(payload, bytes):
         return Image(payload, region)
     if not isinstance(payload, str) or key == "file_id":
         raise RequestError("must hold an image, as base64 or a data URL")
+    if _is_reference(payload):
+        raise RequestError("must hold the image itself, not a mention of it (in Python, write Image(source, region))")
     if key == "path":
         if folders is None:
             raise RequestError(

@@ -7,7 +7,7 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from onelook.protocol.content import Content
 from onelook.protocol.errors import RequestError
-from onelook.protocol.limits import MAX_LEVELS, MAX_OPTIONS
+from onelook.protocol.limits import MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS
 from onelook.protocol.schema import Schema
 
 
@@ -126,9 +126,11 @@ class CuaForm(Schema):
         """One at a time, so that the first fault ends it. Pydantic would go on to describe all the others."""
         if not isinstance(options, dict):
             return options
+        if len(options) > MAX_QUESTIONS:
+            raise RequestError(f"{len(options)} questions are over the limit of {MAX_QUESTIONS}")
         parsed = {}
         for name, own in options.items():
-            if not isinstance(own, dict):
-                raise RequestError("must be an object", (name,))
+            if not isinstance(own, dict) or len(own) > MAX_OPTIONS:
+                raise RequestError(f"must be an object of at most {MAX_OPTIONS} options", (name,))
             parsed[name] = {key: CuaOption.parse(option, name, key) for key, option in own.items()}
         return parsed
