@@ -80,8 +80,9 @@ def test_images_in_questions_are_seen_and_a_repeated_one_counts_once(read):
         (json.dumps({"ok": 1, "png": b64(LARGE)}), '{"ok": 1, "png": "[1]"}'),
         (f"{data_url(LARGE)} is the screen", "[1] is the screen"),
         (f"{data_url(LARGE)}\nWhat is this?", "[1]\nWhat is this?"),
+        (f"{data_url(LARGE)}\nDone", "[1]\nDone"),
     ],
-    ids=["Markdown", "JSON", "sentence", "lines"],
+    ids=["Markdown", "JSON", "sentence", "lines", "word"],
 )
 def test_an_image_pasted_into_a_text_is_seen(read, text, left):
     request = read(text)
@@ -132,6 +133,7 @@ def test_text_stays_text(read, state):
         ({"x": b64(b"%PDF-1.7\n" + bytes(40))}, "PDF is not supported"),
         ({"x": b64(b'<?xml version="1.0"?>\n<!-- made -->\n<svg width="1"/>')}, "SVG is not supported"),
         ({"x": "data:image/svg+xml,<svg width='1'/>"}, "SVG is not supported"),
+        ({"screenshot": URL, "x_region": [0, 0, 9, 9]}, "state.x_region: must stand beside"),
         ({URL: "the screen"}, "a key or an option's name cannot be an image"),
         ([URL] * 9, "state.8: the request is over the limit of 8 images"),
     ],
@@ -201,6 +203,11 @@ def test_a_pipe_is_never_waited_for_but_is_read_if_it_has_a_writer(tmp_path):
 def test_objects_and_data_urls_are_numbered_in_reading_order():
     request = build_request([URL, {"type": "image", "image": Image(OTHER)}], {"q": CHECK})
     assert (numbered(request.state, request), files(request)) == (["[1]", "[2]"], [PNG, OTHER])
+
+
+def test_a_region_in_words_is_text(read):
+    request = read({"image": URL, "region": "sidebar"})
+    assert numbered(request.state, request) == {"image": "[1]", "region": "sidebar"}
 
 
 def test_a_mention_of_an_image_is_not_given_a_region_in_silence():

@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from onelook.checkpoint import Preprocessing, VisionConfig
-from onelook.protocol.decoding import Pixels, read_header
-from onelook.protocol.decoding import decode as decode
+from onelook.protocol.decoding import Pixels, decode, read_header
 from onelook.protocol.image import Image
 
 

@@ -17,7 +17,8 @@ from onelook.protocol.schema import at
 Found = Callable[[Image, Location], str]
 """Is given each image and its place, and returns the text that stands for it."""
 
-# The vocabulary of image blocks: OpenAI's, Anthropic's, Gemini's, MCP's, Bedrock's, LangChain's and our own.
+# The vocabulary of image blocks: OpenAI's, Anthropic's, Gemini's, MCP's, Bedrock's, LangChain's and our own. Each is
+# an object, or a few nested ones, with one key that carries the image and others that only describe it.
 _IMAGE_TYPES = ("image", "image_url", "input_image", "computer_screenshot")
 _NEUTRAL_TYPES = (None, "base64", "url", "file", "media", "resource")
 _MEDIA_TYPE_KEYS = ("mimeType", "mime_type", "mediaType", "media_type")
@@ -64,6 +65,8 @@ def lift(value: Any, loc: Location, found: Found, folders: Folders | None = None
     if not isinstance(value, dict):
         return value
     if (block := _unwrap(value)) is None or not _holds_image(block):
+        if "x_region" in value:
+            raise RequestError("must stand beside only an image's path, url or data", (*loc, "x_region"))
         return {check_name(key, loc): lift(item, (*loc, key), found, folders) for key, item in value.items()}
     if _is_reference(block.payload) and block.region is None:  # the wrapper of an image that was taken out before
         return block.payload
@@ -89,7 +92,7 @@ def read_image(value: Any, folders: Folders | None = None) -> Image:
 
 
 def split_images(text: str) -> list[str | Image]:
-    """A text cut at the images that were pasted into it, as in Markdown or in a tool's JSON output."""
+    """A text cut at its images. It may be one as a whole, or have some pasted in, as Markdown and tools' output do."""
     if is_encoded_image(text):
         return [Image.from_base64(text)]
     if len(text) < _MIN_INLINE_LENGTH or not any(start in text for start in _INLINE_STARTS):
@@ -133,8 +136,8 @@ def refuse_unknown_images(fields: Mapping[str, Any], known: Collection[str]) -> 
             raise RequestError(reason, (name,)) from None
 
 
-def as_meant(state: Any) -> Any:
-    """Declare the fields of a state that name an image's file or address, so that `lift` opens or refuses them.
+def declare_named_images(state: Any) -> Any:
+    """Wrap the fields of a state that name an image's file or address in image blocks, which `lift` opens or refuses.
 
     Only a state's own screenshot field counts, or a state of nothing but such fields. In a record like
     `{"image": "cat.png", "price": 3}` the name is one more piece of text.
@@ -155,7 +158,7 @@ def as_meant(state: Any) -> Any:
 
 def _unwrap(value: dict[str, Any]) -> _Block | None:
     """None unless the object only wraps one value. Any other key might be something that the model should read."""
-    if _CARRYING_KEYS.isdisjoint(value):
+    if _CARRYING_KEYS.isdisjoint(value) or isinstance(value.get("region"), str):  # such as "sidebar" or "us-east"
         return None
     kind = value.get("type")
     if kind in ("image_url", "input_image") and "image_url" in value:
@@ -238,13 +241,14 @@ def is_encoded_image(text: str) -> bool:
     if media_type.startswith("image/svg") and payload.lstrip().startswith(("<", "%")):
         return True
     if _format_of_base64(payload):
-        return " " not in payload.strip() or _is_wrapped_base64(payload)
+        return _is_only_base64(payload)
     return media_type.startswith("image/") and media_type.endswith(";base64") and " " not in payload.rstrip()
 
 
-def _is_wrapped_base64(text: str) -> bool:
-    """Lines of base64 may be indented, but words after it make the text a sentence."""
-    return all(" " not in line.strip() for line in text.splitlines())
+def _is_only_base64(text: str) -> bool:
+    """Base64 is one line, or many short ones that may be indented. With more after it, it is part of a text."""
+    lines = [line.strip() for line in text.strip().split("\n")]
+    return not any(" " in line for line in lines) and (len(lines) == 1 or len(lines[0]) < _MIN_INLINE_LENGTH)
 
 
 def _format_of_base64(text: str) -> str | None:

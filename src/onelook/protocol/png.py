@@ -28,7 +28,7 @@ def essentials(file: bytes) -> bytes:
     for kind, chunk in _chunks(file):
         if kind in (b"IDAT", b"IEND"):
             data += chunk
-        elif kind in _FOR_PIXELS or (kind in _TEXT and _may_hold_orientation(chunk)):
+        elif kind in _FOR_PIXELS or (kind in _TEXT and _may_hold_orientation(kind, chunk)):
             ahead += chunk
     return bytes(ahead + data)
 
@@ -82,8 +82,8 @@ def _chunks(file: bytes) -> Iterator[tuple[bytes, memoryview]]:
         start += length + 12
 
 
-def _may_hold_orientation(chunk: memoryview) -> bool:
+def _may_hold_orientation(kind: bytes, chunk: memoryview) -> bool:
     """Some programs write EXIF or XMP as text. Deflate grows data 1,032 times at most, and Pillow allows 1 MiB."""
     keyword, _, rest = bytes(chunk[8:40]).partition(b"\0")
-    is_compressed = chunk[4:8] == b"zTXt" or (chunk[4:8] == b"iTXt" and rest[:1] != b"\0")
+    is_compressed = kind == b"zTXt" or (kind == b"iTXt" and rest[:1] != b"\0")
     return keyword in _ORIENTATION_KEYWORDS and len(chunk) <= (1000 if is_compressed else 2**16)

@@ -9,9 +9,8 @@ from pydantic import Field, StrictInt
 from onelook.protocol.content import Content, check_content, to_json_values
 from onelook.protocol.errors import Location, RequestError
 from onelook.protocol.folders import Folders
-from onelook.protocol.image import REFERENCE, Image
-from onelook.protocol.image import check_image_count as check_image_count
-from onelook.protocol.lifting import as_meant, check_name, lift, refuse_images
+from onelook.protocol.image import REFERENCE, Image, check_image_count
+from onelook.protocol.lifting import check_name, declare_named_images, lift, refuse_images
 from onelook.protocol.limits import MAX_OPTIONS, MAX_QUESTIONS, MIN_MAX_PIXELS
 from onelook.protocol.questions import Choice, CuaForm, Question, parse_question
 from onelook.protocol.schema import Schema, at
@@ -88,7 +87,7 @@ def assemble(
     """
     check_image_count(len(images))
     attachments = list(images)
-    state = lift_images(as_meant(state), attachments, ("state",), folders)
+    state = lift_images(declare_named_images(state), attachments, ("state",), folders)
     questions = _lift_from_questions(questions, attachments, folders)
     if len(attachments) > len(images) > 0:
         attachments = _in_reading_order(attachments, [state, questions])
