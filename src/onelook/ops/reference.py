@@ -8,7 +8,6 @@ from torch.nn import functional
 
 from onelook.ops import layouts
 from onelook.ops.batch import Batch
-from onelook.ops.delta_rule import L2_EPS as L2_EPS
 from onelook.ops.delta_rule import gated_delta_net
 from onelook.ops.interface import NO_LORAS, Backend, DeltaState, DeltaWeights, KeyValues, Linear, Loras, Norm, Rotation
 from onelook.ops.plain_linear import FoldedLinear, PlainLinear

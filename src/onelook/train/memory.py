@@ -38,7 +38,7 @@ class MemoryPlan(NamedTuple):
 
     def __str__(self) -> str:
         how = ", with activations recomputed" if self.recompute else ""
-        return f"Training needs about {self.needed / 1e9:.1f} GB of memory{how}, and {self.free / 1e9:.1f} GB is free"
+        return f"Training needs about {max(0.1, self.needed / 1e9):.1f} GB of memory{how}, and {self.free / 1e9:.1f} GB is free"
 
 
 def plan_memory(

@@ -181,7 +181,7 @@ class _Run:
         if changed := [name for name, value in self._identity.items() if state["identity"].get(name) != value]:
             raise SetupError(
                 f"{self.folder.path} holds an unfinished run that differs in {' and '.join(changed)}: "
-                "repeat its command to resume it, or choose another --out"
+                "repeat its command to resume it, delete it, or choose another --out"
             )
         for matrix, saved in zip(self.parameters, state["parameters"], strict=True):
             matrix.detach().copy_(saved)
