@@ -1,7 +1,7 @@
 """Training: a step beside Transformers + PEFT, and the demo model learning a question that it gets wrong.
 
 python -m benchmarks.train step --model 0.8b
-python -m benchmarks.train step --model 4b --questions 8 --no-peer
+python -m benchmarks.train step --model 4b --questions 8 --recompute --no-peer
 python -m benchmarks.train learn
 """
 
@@ -32,7 +32,7 @@ from onelook.measure.machine import peak_memory
 from onelook.measure.workloads import headline_workloads, screenshot
 from onelook.train.adapters import parameters, starting_adapters
 from onelook.train.exercises import Exercise, Reader, adapter_for
-from onelook.train.memory import plan_memory
+from onelook.train.memory import MemoryPlan
 from onelook.train.model import TrainableModel
 from onelook.train.passes import Passes, divide
 from onelook.train.settings import Settings
@@ -57,8 +57,8 @@ class OurTrainer:
         prompts, settings = [prompt for prompt, _ in self.exercises(largest)], Settings(recompute=recompute)
         self.adapters = starting_adapters(checkpoint, checkpoint.adapters, settings, self.ops.device)
         trained = sum(matrix.numel() for matrix in parameters(self.adapters))
-        self.memory = plan_memory(checkpoint, self.ops, settings, trained, max(x for _, x in divide(prompts)), 0)
-        self.passes = Passes(TrainableModel(checkpoint, self.ops, self.adapters, self.memory.recompute), False)
+        self.memory = MemoryPlan(checkpoint, self.ops, settings, trained, max(x for _, x in divide(prompts)), 0)
+        self.passes = Passes(TrainableModel(checkpoint, self.ops, self.adapters), self.memory, freeze_vision=False)
         self.optimizer = torch.optim.Adam(parameters(self.adapters), 1e-4, fused=True)
 
     def exercises(self, line: Line) -> list[Exercise]:
@@ -215,7 +215,9 @@ def main() -> None:
     parser = parser_for(__doc__, model="tiny")
     parser.add_argument("what", choices=["step", "learn"])
     parser.add_argument("--questions", type=positive, nargs="+", default=[8, 1], help="for step: up to 8")
-    parser.add_argument("--recompute", action="store_true", default=None, help="for step: even if memory is not short")
+    parser.add_argument(
+        "--recompute", action="store_true", default=None, help="for step: every layer, not only as needed"
+    )
     parser.add_argument("--no-peer", action="store_true", help="for step: leave out Transformers + PEFT")
     parser.add_argument("--freeze-vision", action="store_true", help="for learn")
     args = parser.parse_args()

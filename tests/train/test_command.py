@@ -201,13 +201,16 @@ def test_every_fault_is_found_before_the_first_step(train, tmp_path, monkeypatch
 
 
 def test_it_recomputes_when_memory_is_short_and_refuses_what_cannot_fit(train, monkeypatch):
-    plans, plan_memory = [], memory.plan_memory
-    monkeypatch.setattr(training, "plan_memory", lambda *args: plans.append(plan_memory(*args)) or plans[-1])
+    plans = []
+    monkeypatch.setattr(training, "MemoryPlan", lambda *args: plans.append(memory.MemoryPlan(*args)) or plans[-1])
     train("--epochs", 1, out="roomy")
     monkeypatch.setattr(memory, "available_memory", lambda: plans[0].needed - 1)
     assert "with activations recomputed" in train("--epochs", 1).stderr
-    assert [plan.recompute for plan in plans] == [False, True]
-    monkeypatch.setattr(memory, "available_memory", lambda: plans[1].needed - 1)
+    assert [plan.recomputes for plan in plans] == [False, True]
+    assert plans[1].recomputed_layers(memory.PassSize(tokens=9, prompts=1, patches=0)) == 0, "a small pass has room"
+    train("--epochs", 1, "--recompute", out="least")
+    assert plans[2].needed < plans[1].needed <= 0.8 * plans[1].free
+    monkeypatch.setattr(memory, "available_memory", lambda: plans[2].needed - 1)
     assert "lower --max-pixels" in error_of(train(out="tight"))
 
 

@@ -36,8 +36,11 @@ def labelled(body):
 
 
 @cache
-def our_trainer(folder, recompute):
-    return OurTrainer(Model("", folder / "base", folder / "adapter"), "float32", recompute, labelled(image_body()))
+def our_trainer(folder, recomputed):
+    """`recomputed` counts among the decoder's four layers and the tower's two blocks."""
+    trainer = OurTrainer(Model("", folder / "base", folder / "adapter"), "float32", None, labelled(image_body()))
+    trainer.memory.recomputed_layers = lambda _: recomputed
+    return trainer
 
 
 @cache
@@ -45,25 +48,25 @@ def peft_trainer(folder, adapter):
     return PeftTrainer(Oracle(folder / "base", folder / "adapter"), adapter)
 
 
-def assert_as_peft(folder, line, recompute):
-    loss, ours = our_trainer(folder, recompute).gradients(line)
+def assert_as_peft(folder, line, recomputed):
+    loss, ours = our_trainer(folder, recomputed).gradients(line)
     expected, theirs = peft_trainer(folder, "text" if isinstance(line["state"], str) else "multimodal").gradients(line)
     assert loss == pytest.approx(expected, rel=1e-4)
     assert largest_difference(ours, theirs) < 1e-4
 
 
 @settings(max_examples=12)
-@given(labelled_requests(), st.booleans())
-def test_any_tree_gives_pefts_gradients(checkpoint, line, recompute):
-    assert_as_peft(checkpoint, line, recompute)
+@given(labelled_requests(), st.sampled_from([0, 2, 5, 6]))
+def test_any_tree_gives_pefts_gradients(checkpoint, line, recomputed):
+    assert_as_peft(checkpoint, line, recomputed)
 
 
 def test_questions_that_take_several_passes_add_up(checkpoint, monkeypatch):
     monkeypatch.setattr(passes, "EXTRA_TOKENS", 100)
     line = labelled(image_body(questions=5))
-    sizes = list(passes.divide([prompt for prompt, _ in our_trainer(checkpoint, False).exercises(line)]))
+    sizes = list(passes.divide([prompt for prompt, _ in our_trainer(checkpoint, 0).exercises(line)]))
     assert 1 < len(sizes) < 5
-    assert_as_peft(checkpoint, line, False)
+    assert_as_peft(checkpoint, line, 0)
 
 
 def test_every_linear_layer_can_learn(tmp_path):
@@ -72,7 +75,7 @@ def test_every_linear_layer_can_learn(tmp_path):
     folder = write_checkpoint(
         tmp_path, tie_word_embeddings=False, lora={"target_modules": targets, "rank_pattern": {"in_proj_z": 2}}
     )
-    assert_as_peft(folder, labelled(image_body()), True)
+    assert_as_peft(folder, labelled(image_body()), 6)
 
 
 def saved_by_autograd(trainer, line):
@@ -85,13 +88,13 @@ def saved_by_autograd(trainer, line):
 
     prompts = [prompt for prompt, _ in trainer.exercises(line)]
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        trainer.passes.logits(prompts, "multimodal")
+        list(trainer.passes.logits(prompts, "multimodal"))
     [(_, size)] = passes.divide(prompts)
     return size, sum(storage.nbytes() for storage in storages.values())
 
 
 def test_the_estimate_covers_what_autograd_saves_and_recomputing_saves_most_of_it(checkpoint):
-    line, trainer = labelled(image_body(questions=4, size=(768, 768))), our_trainer(checkpoint, False)
+    line, trainer = labelled(image_body(questions=4, size=(768, 768))), our_trainer(checkpoint, 0)
     size, saved = saved_by_autograd(trainer, line)
-    assert saved <= sum(saved_bytes(trainer.passes.model.config, size, torch.float32, True)) <= 1.6 * saved
-    assert saved_by_autograd(our_trainer(checkpoint, True), line)[1] < saved / 5
+    assert saved <= sum(saved_bytes(trainer.passes.model.config, size, torch.float32)) <= 1.6 * saved
+    assert saved_by_autograd(our_trainer(checkpoint, 6), line)[1] < saved / 5

@@ -34,7 +34,7 @@ def train(
     alpha: Annotated[float | None, typer.Option(help="A new adapter's alpha.", show_default=f"{ALPHA:g}")] = None,
     seed: Annotated[int, typer.Option(help="Decides what is held out, and every shuffle.")] = Settings.seed,
     recompute: Annotated[
-        bool | None, typer.Option(help="Run each layer twice, to save memory.", show_default="if memory is short")
+        bool | None, typer.Option(help="Run every layer twice to save memory, or none.", show_default="as needed")
     ] = None,
     allow_folder: AllowFolderFlag = None,
 ) -> None:

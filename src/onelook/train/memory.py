@@ -16,7 +16,7 @@ _FLOAT32 = 4
 _COPIES_OF_TRAINED = 8
 """The weight, its gradient and Adam's two averages, and as much again while they are saved."""
 _COMFORTABLE_SHARE = 0.8
-"""Layers are recomputed if the run would otherwise take more than this share of the free memory."""
+"""Layers are recomputed until a pass takes no more than this share of the free memory."""
 _WORKING_LAYERS = 2
 """The backward pass of a layer needs about as much again as the layer saved."""
 _ALLOCATOR_SLACK = 1.25
@@ -25,68 +25,72 @@ _ALLOCATOR_SLACK = 1.25
 
 class PassSize(NamedTuple):
     tokens: int
-    """Distinct tokens in the decoder."""
+    """The distinct tokens in the decoder."""
     prompts: int
     patches: int
-    """Of all images that go through the vision tower."""
+    """The patches of all its images together."""
 
 
-class MemoryPlan(NamedTuple):
-    needed: int
-    free: int
-    recompute: bool
+class MemoryPlan:
+    """Decides how many layers each pass recomputes. Creating it refuses a run that cannot fit."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, ops: Ops, settings: Settings, trained: int, largest: PassSize, image_tokens: int
+    ) -> None:
+        """`trained` counts the weights that learn, and `image_tokens` those of all the screenshots."""
+        self._config, self._dtype, self._settings = checkpoint.config, ops.dtype, settings
+        stored = sum(view.nbytes for view in checkpoint.weights.values())
+        in_dtype = sum(math.prod(view.shape) for view in checkpoint.weights.values()) * ops.dtype.itemsize
+        on_cpu = ops.device.type == "cpu"
+        self._fixed = (stored if on_cpu else in_dtype) + _COPIES_OF_TRAINED * _FLOAT32 * trained
+        if settings.freeze_vision:
+            self._fixed += image_tokens * self._config.text.hidden_size * ops.dtype.itemsize
+        # On a CPU, weights stored in another type are converted for each product, and autograd keeps that copy.
+        converts = on_cpu and abs(in_dtype - stored) > stored // 10
+        self._weight_copy = in_dtype // len(self._config.text.layer_types) if converts else 0
+
+        self.free = _free_bytes(ops.device)
+        self.recomputes = self.recomputed_layers(largest) > 0
+        self.needed = self._needs(largest)[self.recomputed_layers(largest)]
+        if self.needed > self.free:
+            remedy = "close other programs, lower --max-pixels, or choose a smaller --model"
+            raise SetupError(f"{self}: {remedy if self.recomputes else 'leave out --no-recompute'}")
 
     def __str__(self) -> str:
-        how = ", with activations recomputed" if self.recompute else ""
-        return f"Training needs about {max(0.1, self.needed / 1e9):.1f} GB of memory{how}, and {self.free / 1e9:.1f} GB is free"
+        needed, how = max(0.1, self.needed / 1e9), ", with activations recomputed" if self.recomputes else ""
+        return f"Training needs about {needed:.1f} GB of memory{how}, and {self.free / 1e9:.1f} GB is free"
+
+    def recomputed_layers(self, size: PassSize) -> int:
+        """As few as will do, counting the decoder's layers first: the tower's save less memory for more time."""
+        needs = self._needs(size)
+        if self._settings.recompute is not None:
+            return len(needs) - 1 if self._settings.recompute else 0
+        return next((n for n, need in enumerate(needs) if need <= _COMFORTABLE_SHARE * self.free), len(needs) - 1)
+
+    def _needs(self, size: PassSize) -> list[int]:
+        """The peak with no layer recomputed, with one, and so on. A recomputed layer keeps only its inputs."""
+        text, vision = self._config.text, self._config.vision
+        saved, depth = saved_bytes(self._config, size, self._dtype), len(text.layer_types)
+        saved[:depth] = [own + self._weight_copy for own in saved[:depth]]
+        working = _WORKING_LAYERS * max(saved)
+        inputs = [size.tokens * text.hidden_size] * depth
+        if vision and not self._settings.freeze_vision:
+            inputs += [size.patches * vision.hidden_size] * vision.depth
+        kept = [
+            sum(inputs[:count]) * (_FLOAT32 + self._dtype.itemsize) + sum(saved[count : len(inputs)])
+            for count in range(len(inputs) + 1)
+        ]
+        return [self._fixed + round(_ALLOCATOR_SLACK * (own + working)) for own in kept]
 
 
-def plan_memory(
-    checkpoint: Checkpoint, ops: Ops, settings: Settings, trained: int, largest: PassSize, image_tokens: int
-) -> MemoryPlan:
-    """Decide whether to recompute, and refuse a run that cannot fit. `trained` counts the weights that learn."""
-    config, views, free = checkpoint.config, checkpoint.weights.values(), free_bytes(ops.device)
-    stored = sum(view.nbytes for view in views)
-    in_dtype = sum(math.prod(view.shape) for view in views) * ops.dtype.itemsize
-    on_cpu = ops.device.type == "cpu"
-    fixed = (stored if on_cpu else in_dtype) + _COPIES_OF_TRAINED * _FLOAT32 * trained
-    if settings.freeze_vision:
-        fixed += image_tokens * config.text.hidden_size * ops.dtype.itemsize
-    # On a CPU, weights stored in another type are converted for each product, and the backward pass keeps the copy.
-    converted = in_dtype if on_cpu and abs(in_dtype - stored) > stored // 10 else 0
-
-    def needed(recompute: bool) -> int:
-        copies = _WORKING_LAYERS * converted // len(config.text.layer_types) if recompute else converted
-        return fixed + copies + _activation_bytes(config, largest, ops.dtype, not settings.freeze_vision, recompute)
-
-    recompute = needed(False) > _COMFORTABLE_SHARE * free if settings.recompute is None else settings.recompute
-    plan = MemoryPlan(needed(recompute), free, recompute)
-    if plan.needed > free:
-        remedy = "close other programs, lower --max-pixels, or choose a smaller --model"
-        raise SetupError(f"{plan}: {remedy if recompute else 'leave out --no-recompute'}")
-    return plan
-
-
-def saved_bytes(config: Config, size: PassSize, dtype: torch.dtype, train_vision: bool) -> list[int]:
-    """What each layer keeps from the forward pass for the backward pass, if it is not recomputed."""
+def saved_bytes(config: Config, size: PassSize, dtype: torch.dtype) -> list[int]:
+    """What each layer of the decoder, and then of the tower, keeps for the backward pass if it is not recomputed."""
     text, vision = config.text, config.vision
     layers = [_layer_bytes(text, kind, dtype.itemsize, size) for kind in text.layer_types]
-    if vision and train_vision:
-        layers += [size.patches * _block_bytes(vision, dtype.itemsize)] * vision.depth
-    return layers
+    return layers + ([size.patches * _block_bytes(vision, dtype.itemsize)] * vision.depth if vision else [])
 
 
-def _activation_bytes(config: Config, size: PassSize, dtype: torch.dtype, train_vision: bool, recompute: bool) -> int:
-    """The most that one pass holds at a time. A layer that is recomputed keeps only its inputs."""
-    saved, vision = saved_bytes(config, size, dtype, train_vision), config.vision
-    inputs = size.tokens * config.text.hidden_size * len(config.text.layer_types)
-    inputs += size.patches * vision.hidden_size * vision.depth if vision and train_vision else 0
-    kept = inputs * (_FLOAT32 + dtype.itemsize) if recompute else sum(saved)
-    largest = max(saved_bytes(config, size, dtype, train_vision=True))  # a frozen tower needs room to run too
-    return round(_ALLOCATOR_SLACK * (kept + _WORKING_LAYERS * largest))
-
-
-def free_bytes(device: torch.device) -> int:
+def _free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     return torch.mps.recommended_max_memory() if device.type == "mps" else available_memory()
@@ -117,5 +121,5 @@ def _delta_net_bytes(text: TextConfig, size: PassSize) -> int:
 
 
 def _block_bytes(vision: VisionConfig, itemsize: int) -> int:
-    """For one patch."""
+    """What a block of the tower keeps for one patch."""
     return vision.hidden_size * (2 * _FLOAT32 + 7 * itemsize) + 2 * vision.intermediate_size * itemsize

@@ -1,12 +1,13 @@
 """The model that answers requests, with the few parts swapped that autograd needs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, cast
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint as recomputed
 
 from onelook.checkpoint import AdapterKey, Checkpoint
 from onelook.model.decoder import Layer, Pass
@@ -19,18 +20,23 @@ from onelook.ops.plain_linear import joined
 from onelook.ops.reference import ReferenceOps
 from onelook.train.adapters import Adapters, LoraWeights
 
+_recomputed = partial(torch.utils.checkpoint.checkpoint, use_reentrant=False, preserve_rng_state=False)
+
 
 class TrainableModel(Model):
     """Its passes must each hold whole prompts: no state is kept from one to the next."""
 
-    def __init__(self, checkpoint: Checkpoint, ops: "DifferentiableOps", adapters: Adapters, recompute: bool) -> None:
-        """With `recompute`, a layer keeps only its inputs, and runs again in the backward pass."""
+    def __init__(self, checkpoint: Checkpoint, ops: "DifferentiableOps", adapters: Adapters) -> None:
         super().__init__(checkpoint, ops, _TrainableWeights(checkpoint, ops, adapters=adapters))
         self.adapters = adapters
-        if recompute:
-            self.decoder.layers = [cast(Layer, _recomputed_layer(layer)) for layer in self.decoder.layers]
-        if recompute and self.vision:
-            self.vision.blocks = [cast(Block, _recomputed_block(block)) for block in self.vision.blocks]
+        self._layers, self._blocks = self.decoder.layers, self.vision.blocks if self.vision else []
+
+    def recompute(self, count: int) -> None:
+        """Let this many layers, the decoder's first, keep only their inputs and run again in the backward pass."""
+        self.decoder.layers = [*map(_recomputed_layer, self._layers[:count]), *self._layers[count:]]
+        if self.vision:
+            count = max(0, count - len(self._layers))
+            self.vision.blocks = [*map(_recomputed_block, self._blocks[:count]), *self._blocks[count:]]
 
     def new_state(self) -> State:
         return _ScratchState(self.config.text, self.ops)
@@ -99,16 +105,16 @@ class _ScratchState(State):
         return KeyValues(*map(torch.empty_like, super().key_values(layer)))
 
 
-def _recomputed_layer(layer: Layer) -> Callable[[Tensor, Tensor | None, Pass], Any]:
+def _recomputed_layer(layer: Layer) -> Layer:
     """A layer adds to the residual in place, so it gets a copy: the second run needs the input as it was."""
 
     def run(residual: Tensor, update: Tensor | None, work: Pass) -> tuple[Tensor, Tensor]:
         return layer(residual.clone(), update, work)
 
-    return lambda *inputs: recomputed(run, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return cast(Layer, partial(_recomputed, run))
 
 
-def _recomputed_block(block: Block) -> Callable[[Tensor, Tensor, Rotation, AdapterKey | None], Tensor]:
+def _recomputed_block(block: Block) -> Block:
     """As for a layer, but the tower goes on with the same residual, so the new values are copied back into it."""
 
     def run(residual: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
@@ -117,7 +123,7 @@ def _recomputed_block(block: Block) -> Callable[[Tensor, Tensor, Rotation, Adapt
 
     def call(residual: Tensor, update: Tensor, angles: Rotation, adapter: AdapterKey | None) -> Tensor:
         inputs = residual.clone(), update, angles, adapter
-        residual[:], update = recomputed(run, *inputs, use_reentrant=False, preserve_rng_state=False)
+        residual[:], update = _recomputed(run, *inputs)
         return update
 
-    return call
+    return cast(Block, call)

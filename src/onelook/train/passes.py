@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from onelook.checkpoint import AdapterKey
@@ -13,7 +14,7 @@ from onelook.engine.tree import PrefixTree, nodes_above
 from onelook.engine.vision_pass import VisionPass
 from onelook.prompt.images import Picture
 from onelook.prompt.prompts import Prompt, common_length
-from onelook.train.memory import PassSize
+from onelook.train.memory import MemoryPlan, PassSize
 from onelook.train.model import TrainableModel
 
 EXTRA_TOKENS = 2048
@@ -48,12 +49,17 @@ def _size(prompts: Sequence[Prompt], tokens: int) -> PassSize:
 
 
 class Passes:
-    def __init__(self, model: TrainableModel, freeze_vision: bool) -> None:
-        self.model, self._freeze_vision = model, freeze_vision
+    def __init__(self, model: TrainableModel, memory: MemoryPlan, freeze_vision: bool) -> None:
+        self.model, self._memory, self._freeze_vision = model, memory, freeze_vision
         self._frozen_features: dict[bytes, Tensor] = {}
 
-    def logits(self, prompts: Sequence[Prompt], adapter: AdapterKey) -> list[Tensor]:
-        """The logits of each prompt's labels, from one pass."""
+    def logits(self, prompts: Sequence[Prompt], adapter: AdapterKey) -> Iterator[tuple[slice, list[Tensor]]]:
+        """For each pass, which of the prompts it held and the logits of their labels."""
+        for span, size in divide(prompts):
+            self.model.recompute(self._memory.recomputed_layers(size) if torch.is_grad_enabled() else 0)
+            yield span, self._run(prompts[span], adapter)
+
+    def _run(self, prompts: Sequence[Prompt], adapter: AdapterKey) -> list[Tensor]:
         tree = PrefixTree(Pools(self.model.new_state()))
         images = {digest: self._encoded(picture, adapter) for digest, picture in pictures_in(prompts).items()}
         leaves = [tree.insert(prompt, adapter, [images[x.digest] for _, x in prompt.images]) for prompt in prompts]

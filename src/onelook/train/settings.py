@@ -23,7 +23,7 @@ class Settings:
     alpha: float | None = None
     seed: int = 0
     recompute: bool | None = None
-    """Whether layers run again in the backward pass to save memory. `None` does so only if it is needed."""
+    """Whether all layers run again in the backward pass to save memory, or none. `None` takes as few as will do."""
 
     def __post_init__(self) -> None:
         for name in ("epochs", "learning_rate", "rank", "alpha"):

@@ -9,11 +9,10 @@ import torch
 
 from onelook.checkpoint import AdapterKey
 from onelook.measure.dataset import Example
-from onelook.model.qwen import Logits
 from onelook.prompt.prompts import Ask
 from onelook.train.dataset import Subject
 from onelook.train.exercises import Exercise, Reader
-from onelook.train.passes import Passes, divide
+from onelook.train.passes import Passes
 
 MAX_GRADIENT_NORM = 1.0
 _LEAST_PROBABILITY = 1e-15
@@ -34,9 +33,8 @@ class Score(NamedTuple):
 
 def add_gradients(passes: Passes, exercises: Sequence[Exercise], adapter: AdapterKey) -> float:
     """Add the gradients of the exercises' summed loss to the adapter's, and return that loss."""
-    total, prompts = 0.0, [exercise.prompt for exercise in exercises]
-    for span, _ in divide(prompts):
-        logits = passes.logits(prompts[span], adapter)
+    total = 0.0
+    for span, logits in passes.logits([exercise.prompt for exercise in exercises], adapter):
         loss = torch.stack([exercise.loss(row) for exercise, row in zip(exercises[span], logits, strict=True)]).sum()
         loss.backward()
         total += loss.item()
@@ -74,10 +72,7 @@ def _probabilities(example: Example, adapter: AdapterKey, reader: Reader, passes
     step = next(plan)
     while True:
         assert isinstance(step, Ask)
-        prompts = list(step)
-        rows: list[Logits] = [
-            row.cpu().numpy() for span, _ in divide(prompts) for row in passes.logits(prompts[span], adapter)
-        ]
+        rows = [row.cpu().numpy() for _, logits in passes.logits(list(step), adapter) for row in logits]
         try:
             step = plan.send(rows)
         except StopIteration as finished:

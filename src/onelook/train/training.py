@@ -23,7 +23,7 @@ from onelook.train.adapters import parameters, starting_adapters
 from onelook.train.dataset import Dataset, check_dataset, group_by_subject, refuse_faults
 from onelook.train.exercises import Reader
 from onelook.train.folder import OutFolder
-from onelook.train.memory import plan_memory
+from onelook.train.memory import MemoryPlan
 from onelook.train.model import DifferentiableOps, TrainableModel
 from onelook.train.passes import Passes
 from onelook.train.peft_files import adapter_files
@@ -60,8 +60,8 @@ def train(labelled: Examples, out: Path, options: LoadOptions, settings: Setting
         with report.progress("Checking", 0, len(groups)) as advance:
             dataset = check_dataset(groups, reader, settings, advance)
         try:
-            model = _build_model(checkpoint, options, settings, dataset, report)
-            return _Run(checkpoint, model, reader, dataset, settings, folder, report).finish()
+            passes = _load(checkpoint, options, settings, dataset, report)
+            return _Run(checkpoint, passes, reader, dataset, settings, folder, report).finish()
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise SetupError("training ran out of memory: pass --recompute, or free some and run it again") from error
 
@@ -83,19 +83,17 @@ def training_ops(checkpoint: Checkpoint, options: LoadOptions) -> Differentiable
     return DifferentiableOps(plain.device, plain.dtype)
 
 
-def _build_model(
-    checkpoint: Checkpoint, options: LoadOptions, settings: Settings, dataset: Dataset, report: Report
-) -> TrainableModel:
+def _load(checkpoint: Checkpoint, options: LoadOptions, settings: Settings, dataset: Dataset, report: Report) -> Passes:
     ops = training_ops(checkpoint, options)
     adapters = starting_adapters(checkpoint, {subject.adapter for subject in dataset.training}, settings, ops.device)
     trained = sum(matrix.numel() for matrix in parameters(adapters))
-    memory = plan_memory(checkpoint, ops, settings, trained, dataset.largest_pass, dataset.image_tokens)
+    memory = MemoryPlan(checkpoint, ops, settings, trained, dataset.largest_pass, dataset.image_tokens)
     report.note(f"{checkpoint.name} on {ops.device}, in {ops.precision}, with {trained:,} weights to train")
     if checkpoint.notice:
         report.note(checkpoint.notice)
     report.note(str(memory))
     report.note(f"{len(dataset.training):,} screens to train on, and {len(dataset.held_out):,} held out")
-    return TrainableModel(checkpoint, ops, adapters, memory.recompute)
+    return Passes(TrainableModel(checkpoint, ops, adapters), memory, settings.freeze_vision)
 
 
 class _Run:
@@ -104,7 +102,7 @@ class _Run:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        model: TrainableModel,
+        passes: Passes,
         reader: Reader,
         dataset: Dataset,
         settings: Settings,
@@ -113,7 +111,7 @@ class _Run:
     ) -> None:
         self.checkpoint, self.reader, self.dataset = checkpoint, reader, dataset
         self.settings, self.folder, self.report = settings, folder, report
-        self.passes, self.parameters = Passes(model, settings.freeze_vision), parameters(model.adapters)
+        self.passes, self.parameters = passes, parameters(passes.model.adapters)
         self.optimizer = torch.optim.Adam(self.parameters, settings.learning_rate, fused=True)
         self.steps_done = 0
         self.scores: list[Score] = []
