@@ -8,6 +8,8 @@ from onelook import Image, RequestError
 from onelook.checkpoint import open_checkpoint
 from onelook.cli.app import app
 from onelook.cli.generate import _show
+from onelook.prompt.sampling import Sampler
+from onelook.protocol.chat import Sampling
 from support.generations import dictate
 from support.requests import noise
 
@@ -28,6 +30,14 @@ def test_json_holds_what_the_engine_generates(generate, engine, tmp_path):
     expected = engine.generate("What?", images=[Image(noise())], **settings).result()
     assert (printed["text"], printed["token_ids"]) == (expected.text, expected.token_ids)
     assert printed["usage"]["input_tokens"] == expected.usage.input_tokens
+
+
+def test_each_sampling_flag_reaches_the_sampler(generate, monkeypatch):
+    used, start = [], Sampler.__init__
+    monkeypatch.setattr(Sampler, "__init__", lambda self, *given: used.append(given[0]) or start(self, *given))
+    chosen = {"top_k": 7, "min_p": 0.1, "presence_penalty": 0.2, "frequency_penalty": -0.3, "repetition_penalty": 1.4}
+    generate("Hi", "--max-tokens=1", *(f"--{name.replace('_', '-')}={value}" for name, value in chosen.items()))
+    assert used == [Sampling(max_tokens=1, **chosen)]
 
 
 def test_a_raw_prompt_from_standard_input_as_windows_saves_it(generate):

@@ -89,11 +89,14 @@ def test_decompression_stops_at_the_limit(strict, encoding):
     assert peak < 8_000_000
 
 
-def test_unfinished_uploads_share_a_bounded_memory_and_give_it_back(strict):
+def test_unfinished_uploads_share_a_bounded_memory_and_give_it_back(strict, monkeypatch):
+    held, hold = [], Lease.hold
+    monkeypatch.setattr(Lease, "hold", lambda lease, size: hold(lease, size) or held.append(size))
     connections = [connect(strict) for _ in range(8)]
     for connection in connections:
         connection.sendall(head(LIMIT) + b" " * (LIMIT - 1))
-    wait_until(lambda: post(strict, b"{ broken }").status_code == 429)
+    wait_until(lambda: held.count(LIMIT - 1) >= 8)
+    assert post(strict, b"{ broken }").status_code == 429
     for connection in connections:
         connection.close()
     wait_until(lambda: post(strict, DOCUMENT).status_code == 200)
@@ -125,27 +128,30 @@ def test_a_response_that_nobody_reads_holds_its_share_until_it_is_cut_off(engine
         assert events == ["cut off", "released"]
 
 
-def test_a_body_whose_client_has_left_is_never_parsed(server, submitted, monkeypatch):
-    unpacking, go_on, parsed, ended, end = [], threading.Event(), [], [], Lease.end
+def test_large_bodies_hold_up_no_small_one_and_are_not_parsed_once_their_clients_leave(server, submitted, monkeypatch):
+    unpacked, parsing, ended, go_on, end = [], [], [], threading.Event(), Lease.end
 
-    def held_unpack(*arguments):
-        unpacking.append(1)
-        go_on.wait(PATIENCE)
-        return unpack(*arguments)
+    def parse(document, parts):
+        if b"padding" in document:
+            parsing.append(1)
+            go_on.wait(PATIENCE)
+        return parse_request(document, parts)
 
-    monkeypatch.setattr("onelook.server.plumbing.service.unpack", held_unpack)
-    monkeypatch.setattr(
-        "onelook.server.routes.systemone.parse_request", lambda *a: parsed.append(1) or parse_request(*a)
-    )
+    monkeypatch.setattr("onelook.server.plumbing.service.unpack", lambda *given: unpacked.append(1) or unpack(*given))
+    monkeypatch.setattr("onelook.server.routes.systemone.parse_request", parse)
     monkeypatch.setattr(Lease, "end", lambda lease: ended.append(end(lease)))
-    connections = [start_request(server, body()) for _ in range(10)]
-    wait_until(lambda: len(unpacking) == 4)
+    large = body(padding=[0] * 6000)
+    connections = [start_request(server, large) for _ in range(10)]
+    wait_until(lambda: len(unpacked) == 10)
+    assert post(server, DOCUMENT).status_code == 200
     for connection in connections:
         connection.close()
-    wait_until(lambda: len(ended) >= 10)
+    wait_until(lambda: len(ended) >= 10 + 1)
     go_on.set()
-    assert post(server, DOCUMENT).status_code == 200
-    assert (len(unpacking), len(parsed), len(submitted)) == (4 + 1, 1, 1)
+    assert post(server, json.dumps(large)).status_code == 200
+    assert (len(parsing), len(submitted)) == (2, 2), (
+        "of the ten, one had begun to be parsed, and none reached the engine"
+    )
 
 
 def test_a_request_that_stalls_is_cut_off_while_others_are_served(engine):

@@ -77,6 +77,17 @@ def test_a_reply_can_be_sent_back_and_defaults_can_be_spelt_out(create):
     assert create(messages=messages, max_tokens=1, **neutral).usage.completion_tokens == 1
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [{"top_k": 2}, {"min_p": 0.9}, {"presence_penalty": -2}, {"frequency_penalty": -2}, {"repetition_penalty": 0.1}],
+    ids=str,
+)
+def test_each_sampler_setting_has_the_effect_that_it_has_in_python(create, engine, setting):
+    fixed = {"max_tokens": 12, "temperature": 0.2, "seed": 3}
+    plain, expected = (engine.generate("Hello", **fixed, **more).result().text for more in ({}, setting))
+    assert create(**fixed, extra_body=setting).choices[0].message.content == expected != plain
+
+
 def test_what_clients_send_by_default_is_accepted_and_changes_nothing(create, engine):
     messages = [
         {"role": "system", "content": "A", "name": "rules"},

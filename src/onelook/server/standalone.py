@@ -26,7 +26,7 @@ def serve(load: Callable[[], "Engine"], host: str, port: int, settings: Settings
     with open_port(host, port, settings) as listener, ExitStack() as loaded, running(app, listener, settings) as wait:
         engine = loaded.enter_context(load())  # closed only after the server has finished its requests
         say(report_speed(engine))
-        freeze_heap()
+        tune_interpreter()
         attach_engine(app, engine)
         signal.signal(signal.SIGTERM, _exit_when_drained)
         say(ready_message(url_of(listener)))
@@ -34,8 +34,12 @@ def serve(load: Callable[[], "Engine"], host: str, port: int, settings: Settings
         raise SetupError("the HTTP server stopped unexpectedly")
 
 
-def freeze_heap() -> None:
-    """Exempt all that is loaded from garbage collection, since a scan of PyTorch's objects stalls every request."""
+def tune_interpreter() -> None:
+    """Keep Python itself from stalling requests. Call it once the model has loaded, in a process that only serves."""
+    # The model's thread needs the GIL back after every kernel. While another thread parses or tokenizes, it would
+    # wait the default 5 ms each time, hundreds of times a pass.
+    sys.setswitchinterval(0.0005)
+    # A full collection would scan all of PyTorch's objects, so exempt everything that is loaded by now.
     gc.collect()
     gc.freeze()
 

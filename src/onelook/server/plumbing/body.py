@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from python_multipart import MultipartParser
@@ -31,13 +31,14 @@ class Body:
     """The JSON document, and the files that came beside it."""
 
     document: bytes
-    parts: dict[str, bytes] = field(default_factory=dict)
+    parts: dict[str, bytes]
+    values: int
+    """An upper bound on the document's JSON values, found by counting its commas and brackets."""
 
+    @property
     def memory_when_parsed(self) -> int:
-        """An estimate that counts values by their commas and brackets, since 1 MB of `{},` parses to over 20 MB."""
-        document = np.frombuffer(self.document, np.uint8)
-        values = sum(int(np.count_nonzero(document == mark)) for mark in b",[{")
-        return len(self.document) + _BYTES_PER_VALUE * values + sum(map(len, self.parts.values()))
+        """An estimate. The values matter, since 1 MB of `{},` parses to over 20 MB."""
+        return len(self.document) + _BYTES_PER_VALUE * self.values + sum(map(len, self.parts.values()))
 
 
 async def receive(http: Request, limit: int, seconds: float, lease: Lease) -> bytes:
@@ -63,11 +64,17 @@ def unpack(raw: bytes, headers: Headers, limit: int) -> Body:
     data = _decompress(raw, headers.get("content-encoding", "").strip().lower(), limit)
     kind, parameters = parse_options_header(headers.get("content-type"))
     if kind.lower() != b"multipart/form-data":
-        return Body(data)
+        return Body(data, {}, _count_values(data))
     parts = _Parts().split(data, parameters.get(b"boundary", b""))
     if "request" not in parts:
         raise RequestError("a multipart body needs a JSON part named 'request'")
-    return Body(parts.pop("request"), parts)
+    document = parts.pop("request")
+    return Body(document, parts, _count_values(document))
+
+
+def _count_values(document: bytes) -> int:
+    characters = np.frombuffer(document, np.uint8)  # many times quicker than `bytes.count`, and it releases the GIL
+    return sum(int(np.count_nonzero(characters == mark)) for mark in b",[{")
 
 
 def _too_large(limit: int, when: str = "") -> HTTPException:

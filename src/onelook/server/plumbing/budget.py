@@ -1,8 +1,6 @@
 """One bound on the memory that all requests' bodies hold, from their first byte to the last of the response."""
 
-import threading
-
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from onelook.protocol.errors import OverloadedError
@@ -18,7 +16,6 @@ class BodyBudget:
     def __init__(self, app: ASGIApp, max_body_bytes: int) -> None:
         self._app = app
         self.size = self.free = _LARGEST_BODIES * max_body_bytes
-        self.lock = threading.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_and_drain(message: Message) -> None:
@@ -37,29 +34,23 @@ class BodyBudget:
 
 
 class Lease:
-    """One request's part of the budget. Both the event loop and the thread that parses the body use it."""
+    """One request's part of the budget. Only the event loop touches it, so it needs no lock."""
 
     def __init__(self, budget: BodyBudget) -> None:
         self._budget = budget
         self._held = 0
-        self._ended = False
 
     def hold(self, size: int) -> None:
         """Hold `size` bytes in all. A request counts as half the budget at most, so it always fits an idle server."""
         budget = self._budget
         size = min(size, budget.size // 2)
-        with budget.lock:
-            if self._ended:
-                raise ClientDisconnect
-            if size - self._held > budget.free:
-                raise OverloadedError(1)
-            budget.free -= size - self._held
-            self._held = size
+        if size - self._held > budget.free:
+            raise OverloadedError(1)
+        budget.free -= size - self._held
+        self._held = size
 
     def end(self) -> None:
-        with self._budget.lock:
-            self._budget.free += self._held
-            self._held, self._ended = 0, True
+        self.hold(0)
 
 
 def lease_of(http: Request) -> Lease:

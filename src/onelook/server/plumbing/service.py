@@ -23,7 +23,11 @@ if TYPE_CHECKING:
     from onelook.engine.engine import Engine
 
 T = TypeVar("T")
-_PARSERS = 4
+_THREADS = 2
+_UNPACKED_AT_ONCE = 2**20
+"""Bytes of an uncompressed body up to which unpacking it costs less than handing it to a thread."""
+_MANY_VALUES, _MANY_BYTES = 5000, 8 * 2**20
+"""Past either, parsing takes tens of milliseconds or more, so the body waits its turn among other such bodies."""
 
 
 class Service:
@@ -36,7 +40,10 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._engine: Engine | None = None
-        self._parsers = ThreadPoolExecutor(_PARSERS, thread_name_prefix="onelook-http")
+        self._unpackers = ThreadPoolExecutor(_THREADS, thread_name_prefix="onelook-unpack")
+        self._parsers = ThreadPoolExecutor(_THREADS, thread_name_prefix="onelook-parse")
+        # Parsing holds the GIL, so more threads for large bodies would gain nothing and would starve the event loop.
+        self._large_parser = ThreadPoolExecutor(1, thread_name_prefix="onelook-parse-large")
         self._parsing = 0
 
     @property
@@ -59,18 +66,18 @@ class Service:
         limit, trace, lease = self.settings.max_body_bytes, trace_of(http), lease_of(http)
         with trace.stage("upload"):
             raw = await receive(http, limit, self.settings.upload_seconds, lease)
-        if self._parsing >= self.settings.max_waiting + _PARSERS:
+        if self._parsing >= self.settings.max_waiting + 2 * _THREADS:
             raise OverloadedError(1)
-
-        def unpack_and_parse() -> T:
-            body = unpack(raw, http.headers, limit)
-            lease.hold(body.memory_when_parsed())  # which also raises if the client has left meanwhile
-            return parse(body)
-
         self._parsing += 1
         try:
             with trace.stage("accept"):
-                return await while_connected(http, asyncio.wrap_future(self._parsers.submit(unpack_and_parse)))
+                if len(raw) <= _UNPACKED_AT_ONCE and "content-encoding" not in http.headers:
+                    body = unpack(raw, http.headers, limit)
+                else:
+                    body = await _on_thread(http, self._unpackers, lambda: unpack(raw, http.headers, limit))
+                lease.hold(body.memory_when_parsed)
+                is_large = body.values > _MANY_VALUES or len(body.document) > _MANY_BYTES
+                return await _on_thread(http, self._large_parser if is_large else self._parsers, lambda: parse(body))
         finally:
             self._parsing -= 1
 
@@ -89,7 +96,8 @@ class Service:
         return self.engine.submit_chat(chat, emit, tenant=tenant_of(http.headers))
 
     def close(self) -> None:
-        self._parsers.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._unpackers, self._parsers, self._large_parser):
+            threads.shutdown(wait=False, cancel_futures=True)
 
 
 def service_of(http: HttpRequest) -> Service:
@@ -108,6 +116,11 @@ async def while_connected(http: HttpRequest, work: Awaitable[T]) -> T:
     finally:
         task.cancel()
         left.cancel()
+
+
+async def _on_thread(http: HttpRequest, threads: ThreadPoolExecutor, task: Callable[[], T]) -> T:
+    """A task that still waits for a thread when its client leaves is never run."""
+    return await while_connected(http, asyncio.wrap_future(threads.submit(task)))
 
 
 async def _disconnection(http: HttpRequest) -> None:

@@ -18,7 +18,7 @@ from onelook.server.plumbing.logs import start_log
 from onelook.server.ray_app.cluster import keep_replica_on_loopback
 from onelook.server.ray_app.placement import Share, cluster_share
 from onelook.server.settings import DEFAULT_MAX_WAITING, DEFAULT_UPLOAD_SECONDS, LogFormat, LogLevel, Settings
-from onelook.server.standalone import freeze_heap
+from onelook.server.standalone import tune_interpreter
 
 _ROUTER: dict[str, Any] = {
     "request_router_class": "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter",
@@ -35,7 +35,7 @@ class Replica:
         start_log(settings)
         keep_replica_on_loopback()
         self._engine, self._settings = onelook.load(**model), settings
-        freeze_heap()
+        tune_interpreter()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._engine, self._settings)
