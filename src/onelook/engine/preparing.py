@@ -65,7 +65,7 @@ class Preparer:
         self._quick = _Pool("prepare", QUICK_THREADS, torch_threads, overflow=self._long_prompts)
 
     def start(self, job: Job[Any]) -> None:
-        self._quick.put(job, self._first_round(job))
+        self._quick.put(job, self._open(job))
 
     def resume(self, job: Job[Any], logits: list[Logits]) -> None:
         """Give a plan the logits that it asked for. It then has its answer, or prompts for another round."""
@@ -76,19 +76,23 @@ class Preparer:
         for pool in (self._quick, self._long_prompts, self._large_images):
             pool.stop()
 
-    def _first_round(self, job: Job[Any]) -> Steps:
+    def _open(self, job: Job[Any]) -> Steps:
         """An image's header tells how many tokens it takes, so the prompts are built while its pixels are decoded."""
         job.open()
         pixel_bytes = sum(3 * picture.size[0] * picture.size[1] for picture in job.pictures)
         self._admission.charge(job, deep_size(job.request) + pixel_bytes)
         parts = _Countdown(1 + len(job.pictures))
         images = [(image.loc, picture) for image, picture in zip(job.request.images, job.pictures, strict=True)]
+        work = [self._first_round(job, parts)]
         if sum(picture.source_pixels for picture in job.pictures) > QUICK_PIXELS:
             self._large_images.put(job, self._decode(job, images, parts))
         else:
-            for image in images:
-                self._quick.put(job, self._decode(job, [image], parts))
-        yield
+            work += [self._decode(job, [image], parts) for image in images]
+        for steps in work[:-1]:
+            self._quick.put(job, steps)
+        yield from work[-1]  # an image if there is one, since it takes longest and should not wait for a thread
+
+    def _first_round(self, job: Job[Any], parts: "_Countdown") -> Steps:
         with timed("prompt", [job]):
             asked = next(job.plan)
         assert isinstance(asked, Ask | Prefill)
