@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onelook.engine.priority import PATIENCE, Priorities, Ticket
@@ -37,16 +37,15 @@ class Queue:
         return leader, work
 
 
-@given(
-    st.lists(st.integers(SLICE + 1, 40 * SLICE), min_size=1, max_size=12), st.integers(0, 200), st.integers(1, SLICE)
-)
-def test_a_request_that_fits_in_a_slice_waits_for_no_long_one_whenever_it_comes(costs, steps, cost):
-    waiting = Queue(*costs)
-    for _ in range(steps):
-        if waiting.tickets:
+@settings(max_examples=30)
+@given(st.lists(st.integers(SLICE + 1, 10 * SLICE), min_size=3, max_size=6), st.integers(1, SLICE))
+def test_a_request_that_fits_in_a_slice_waits_for_no_long_one_whenever_it_comes(costs, cost):
+    for steps in range(sum(costs) // SLICE):
+        waiting = Queue(*costs)
+        for _ in range(steps):
             waiting.step()
-    short = waiting.add(cost)
-    assert waiting.step()[0] is short
+        short = waiting.add(cost)
+        assert waiting.step()[0] is short
 
 
 @pytest.mark.parametrize("cost", [1, SLICE, 3 * SLICE])
