@@ -38,7 +38,9 @@ test-versions-%: .venv/platforms
 # These two run on x86-64 Linux. The top of .ci/emulate says what they need.
 EMULATE := PATH="$(CURDIR)/$(BIN):$$PATH" .ci/emulate
 test-windows: .venv/platforms
-	$(EMULATE) windows -m pytest tests/test_end_to_end.py
+	$(EMULATE) windows -m pytest tests/test_end_to_end.py tests/batch tests/cli/test_serve.py \
+		$(patsubst %,tests/checkpoint/test_%.py,checkpoint hub weights) \
+		$(patsubst %,tests/server/test_%.py,body guard operations systemone)
 
 test-arm: .venv/platforms
 	$(EMULATE) arm -m pytest tests/test_end_to_end.py

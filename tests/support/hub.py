@@ -34,6 +34,7 @@ class Hub(ThreadingHTTPServer):
         template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 60)  # whatever the environment has chosen
         monkeypatch.setenv("HF_TOKEN", "hf_test")
 
     def __exit__(self, *_):
