@@ -14,8 +14,9 @@ demo: .venv/core
 test: .venv/dev
 	$(PYTEST)
 
+# The main uses, the request parser, and the answers against Transformers.
 test-quick: .venv/dev
-	$(BIN)/python -m pytest tests/protocol
+	$(PYTEST) tests/test_end_to_end.py tests/protocol tests/engine/test_answers.py tests/engine/test_tree.py
 
 lint: .venv/dev
 	$(BIN)/ruff check
