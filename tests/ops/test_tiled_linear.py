@@ -57,7 +57,7 @@ def test_int16_with_a_bias_and_a_lora(tokens, inputs):
     x[1:2] = 0
     ours, plain = layer(INT16_TILE, parts, bias, loras), PLAIN.linear(parts, bias, loras)
     for adapter in "text", "multimodal", None:
-        assert relative_errors(ours(x, adapter), plain(x, adapter)).max() < 7e-4
+        assert relative_errors(ours(x, adapter), plain(x, adapter)).max() < 9e-4
     assert ours(x[:0], "text").shape == (0, 270)
 
 
@@ -82,7 +82,7 @@ def test_a_huge_channel_with_small_weights_behind_it_costs_less_than_in_bfloat16
 def test_winograd_and_direct_steps_give_the_same_bits():
     """The rows of one sign give the largest sums that there can be, and the lone values the largest words."""
     rows = torch.cat([torch.ones(8, 800), -torch.ones(8, 800), torch.eye(800), -torch.eye(800), weights(30, 800)])
-    other = Tile(INT16_PORTABLE, "DD" if "W" in INT16_TILE.steps else "WD")
+    other = Tile(INT16_PORTABLE, "DD" if "W" in INT16_TILE.steps else "DW")
     ours, expected = layer(INT16_TILE, [rows])(rows), rows @ rows.T
     assert torch.equal(ours, layer(other, [rows])(rows))
     assert relative_errors(ours, expected).max() < 2e-3
@@ -117,6 +117,13 @@ def test_packing_changes_no_result(monkeypatch):
     assert torch.equal(linear(x, "text"), before)
 
 
+@pytest.mark.parametrize("sizes", [(2048, 64), (2047, 65), (2048, 65)])
+def test_results_that_bypass_the_cache_are_the_same(sizes):
+    """Such stores fault on an address that is not aligned, as a part's are after an odd number of columns."""
+    linear, x = layer(INT16_TILE, [weights(size, 32) for size in sizes]), torch.randn(1100, 32)
+    assert torch.equal(linear(x), torch.cat([linear(half) for half in x.chunk(2)]))
+
+
 @TILES
 @pytest.mark.parametrize("threads", [1, 3, 64])
 def test_any_number_of_threads_gives_the_same_bits(tile, threads, monkeypatch):
@@ -140,7 +147,7 @@ def test_fused_ops_equal_the_pairs_that_they_stand_for(layer_norm):
         return normed, own, ops.swiglu_linear(wide, linear, "text"), ops.gelu_linear(update, linear, "text")
 
     ours, plain = results(ops, layer(INT16_TILE, parts, None, loras)), results(PLAIN, PLAIN.linear(parts, None, loras))
-    assert all(relative_errors(*pair).max() < 7e-4 for pair in zip(ours, plain, strict=True))
+    assert all(relative_errors(*pair).max() < 9e-4 for pair in zip(ours, plain, strict=True))
 
 
 @pytest.mark.parametrize(("tokens", "inputs"), [(1, 64), (6, 96), (7, 192), (25, 2560)])

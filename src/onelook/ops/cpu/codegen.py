@@ -74,8 +74,8 @@ def read(builder: Any, pointer: Any, index: Any, kind: Any) -> Any:
     return builder.load(_address(builder, pointer, index, kind), align=2, typ=kind)
 
 
-def write(builder: Any, pointer: Any, index: Any, value: Any) -> None:
-    builder.store(value, _address(builder, pointer, index, value.type), align=2)
+def write(builder: Any, pointer: Any, index: Any, value: Any) -> Any:
+    return builder.store(value, _address(builder, pointer, index, value.type), align=2)
 
 
 def _address(builder: Any, pointer: Any, index: Any, kind: Any) -> Any:

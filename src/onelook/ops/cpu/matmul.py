@@ -16,12 +16,16 @@ from onelook.ops.cpu.tile import FLOAT32_TILE, ROWS, Panel, Tile, multiply
 from onelook.ops.cpu.transpose import SIDE, transpose
 from onelook.ops.cpu.work_queue import next_task
 
-BLOCK_WORDS = 128
+BLOCK_WORDS = 256
 """A block of one weight panel stays in the first-level cache while many tokens go by."""
-TILES_AT_A_TIME = 16
+TILES_AT_A_TIME = 12
 """These tiles of tokens stay in the second-level cache while many panels go by."""
-PANELS_A_THREAD = 16
+PANELS_A_THREAD = 48
 """These panels stay in the last-level cache while all tokens go by."""
+PANELS_A_TASK = 4
+"""Neighbouring panels write neighbouring memory, over which two cores would otherwise contend."""
+STREAMED_BYTES = 8 << 20
+"""A larger result would leave the cache before it is read."""
 PLAIN, ADD_NORM, SWIGLU, GELU = range(4)
 """What `quantize_tokens` can compute on the way, so that its result is never stored in floats."""
 LORA_DEPTH = 256
@@ -147,30 +151,33 @@ def matmul(
 ) -> None:
     """`out = bias + low_rank @ lora_up + tokens @ weights`, for `count` tokens with a depth of `words`.
 
-    `out` has rows for whole tiles. A task is one panel of weights and one share of the tokens. A thread takes its next
-    task early, so as to prefetch that panel.
+    `out` has rows for whole tiles. A piece of work is one panel of weights and one share of the tokens, and a task is a
+    few pieces in a row. A thread looks one piece ahead, so as to prefetch its panel.
     """
     tiles, panels, threads = tokens.shape[1], len(weights), len(scratch)
-    shares = max(-(-tiles // TILES_AT_A_TIME), min(tiles // 4, -(-2 * threads // panels)))
+    shares = max(-(-tiles // TILES_AT_A_TIME), min(tiles // 4, -(-4 * threads // panels)))
+    pieces = max(1, min(PANELS_A_TASK, panels * shares // (16 * threads)))
+    aligned = (out.ctypes.data % (4 * LINE)) + out.strides[0] % (4 * LINE) == 0
+    streams = aligned and len(out) * out.strides[0] > STREAMED_BYTES
     for thread in prange(threads):
-        panel, share = _place(next_task(queue), panels, shares, threads)
-        while panel < panels:
-            next_panel, next_share = _place(next_task(queue), panels, shares, threads)
+        piece = next_task(queue) * pieces
+        while piece < panels * shares:
+            following = piece + 1 if (piece + 1) % pieces else next_task(queue) * pieces
+            panel, share = _place(piece, panels, shares, threads)
+            next_panel, _ = _place(min(following, panels * shares - 1), panels, shares, threads)
             first, end = share * tiles // shares, (share + 1) * tiles // shares
-            upcoming, totals = row(weights, (min(next_panel, panels - 1), 0)), row(scratch, (thread,))
+            upcoming, totals = row(weights, (next_panel, 0)), row(scratch, (thread,))
             operands = tokens, weights, words, bias, low_rank, lora_up
-            _panel_product(tile, *operands, panel, first, end, count, upcoming, totals, out)
-            panel, share = next_panel, next_share
+            _panel_product(tile, *operands, panel, first, end, count, upcoming, totals, streams, out)
+            piece = following
 
 
 @inlined
-def _place(task: int, panels: int, shares: int, threads: int) -> tuple[int, int]:
-    """A task's panel and share. Every share meets one group of panels before the next group is touched."""
+def _place(piece: int, panels: int, shares: int, threads: int) -> tuple[int, int]:
+    """A piece's panel and share. Every share meets one group of panels before the next group is touched."""
     group = PANELS_A_THREAD * threads
-    if task >= panels * shares:
-        return panels, 0
-    first = task // (group * shares) * group
-    share, offset = divmod(task - first * shares, min(group, panels - first))
+    first = piece // (group * shares) * group
+    share, offset = divmod(piece - first * shares, min(group, panels - first))
     return first + offset, share
 
 
@@ -189,12 +196,13 @@ def _panel_product(
     count: int,
     next_weights: Pointer,
     totals: Pointer,
+    streams: bool,
     out: Array,
 ) -> None:
     blocks, block_size, rank = weights.shape[1], weights.shape[2], lora_up.shape[1]
     columns, biases = min(LANES, out.shape[1] - panel * LANES), ahead(row(bias, ()), panel * LANES)
     whole_end = end - (count - (end - 1) * ROWS <= ROWS // 2)
-    prefetch_share = block_size // (end - first) // LINE * LINE
+    prefetch_share = -(-block_size // (max(1, whole_end - first) * LINE)) * LINE
     for block in range(blocks):
         right, depth = row(weights, (panel, block)), min(BLOCK_WORDS, words - block * BLOCK_WORDS)
         upcoming = ahead(right, block_size) if block < blocks - 1 else next_weights
@@ -206,14 +214,16 @@ def _panel_product(
                 multiply(FLOAT32_TILE, left, up, rank, biases, 0, source, LANES, up)
             elif block == 0:
                 source, source_stride = biases, 0
-            if block == blocks - 1 and columns == LANES:
+            writes_out = block == blocks - 1 and columns == LANES
+            if writes_out:
                 target, target_stride = ahead(row(out, (index * ROWS,)), panel * LANES), out.strides[0] // 4
-            left = row(tokens, (block, index))
-            if index < whole_end:
-                share = ahead(upcoming, (index - first) * prefetch_share)
-                multiply(tile.prefetching, left, right, depth, source, source_stride, target, target_stride, share)
-            else:
+            left, share = row(tokens, (block, index)), ahead(upcoming, (index - first) * prefetch_share)
+            if index >= whole_end:
                 multiply(tile.short, left, right, depth, source, source_stride, target, target_stride, upcoming)
+            elif writes_out and streams:
+                multiply(tile.streaming, left, right, depth, source, source_stride, target, target_stride, share)
+            else:
+                multiply(tile.prefetching, left, right, depth, source, source_stride, target, target_stride, share)
     if columns < LANES:
         for token in range(first * ROWS, min(end * ROWS, count)):
             own = ahead(totals, (token - first * ROWS) * LANES)

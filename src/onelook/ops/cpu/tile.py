@@ -64,12 +64,14 @@ class Panel(Static):
 class Tile(Static):
     element: Element
     steps: str = "DD"
-    """One turn of the loop, such as `WD`. Words that are left over take direct steps."""
+    """One turn of the loop, such as `DW`. Words that are left over take direct steps."""
     rows: int = ROWS
     """How many of the left panel's `ROWS` rows are computed."""
     lanes: int = LANES
     prefetch: int = 0
     """How many cache lines of the upcoming right panel each turn asks for."""
+    bypasses_cache: bool = False
+    """Whether results go straight to memory, which needs every row of the target to start a cache line."""
 
     @cached_property
     def left(self) -> Panel:
@@ -85,6 +87,11 @@ class Tile(Static):
         return replace(self, prefetch=1)
 
     @cached_property
+    def streaming(self) -> "Tile":
+        """For results that are too large to stay in the cache. Writing past it saves reading each line first."""
+        return replace(self.prefetching, bypasses_cache=True)
+
+    @cached_property
     def short(self) -> "Tile":
         """For the last few rows. They may be the only ones, so this tile fetches all of the next right panel."""
         return replace(self, rows=ROWS // 2, prefetch=_turn(self.steps) * self.lanes // LINE)
@@ -95,7 +102,7 @@ class Tile(Static):
 
 _HAS_SPARE_ADDERS = INT16_ELEMENTS[0] == INT16_VNNI and hardware.NAME.startswith("znver")
 FLOAT32_TILE = Tile(FLOAT32)
-INT16_TILE = Tile(INT16_ELEMENTS[0], "WD" if _HAS_SPARE_ADDERS else "DD")
+INT16_TILE = Tile(INT16_ELEMENTS[0], "DW" if _HAS_SPARE_ADDERS else "DD")
 INT8_TILE = Tile(INT8_ELEMENTS[0])
 
 
@@ -182,7 +189,10 @@ class _TileCode:
                 part = builder.fmul(builder.sitofp(part, _FLOATS), scale, flags=CONTRACT)
             old = read(builder, builder.gep(source, [builder.mul(source_row, _INDEX(row))]), column, _FLOATS)
             new = builder.fadd(old, builder.bitcast(part, _FLOATS), flags=CONTRACT)
-            write(builder, builder.gep(target, [builder.mul(target_row, _INDEX(row))]), column, new)
+            store = write(builder, builder.gep(target, [builder.mul(target_row, _INDEX(row))]), column, new)
+            if self.tile.bypasses_cache:
+                store.align = 4 * REGISTER
+                store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
     def _started(self, group: Any) -> dict[tuple[int, int], Any]:
         builder, sums = self.builder, {}
