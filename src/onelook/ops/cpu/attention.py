@@ -243,15 +243,18 @@ def _integer_block(
 
     even = odd = splat(MASKED)
     for key in range(0, KEYS, 2):
-        even = maximum(even, load(scores, key * LANES) + get(block, LOG_LENGTHS + key))
-        odd = maximum(odd, load(scores, (key + 1) * LANES) + get(block, LOG_LENGTHS + key + 1))
+        first = load(scores, key * LANES) + get(block, LOG_LENGTHS + key)
+        second = load(scores, (key + 1) * LANES) + get(block, LOG_LENGTHS + key + 1)
+        put(scores, key * LANES, first)
+        put(scores, (key + 1) * LANES, second)
+        even, odd = maximum(even, first), maximum(odd, second)
     floor = maximum(even, odd) - WEIGHT_BITS
     # A score that is not finite must spoil the result, and `exp2` alone would hide it.
     low_sum = high_sum = load(scores, 0) * 0
     for word in range(KEYS // 2):
         key = word + (word & -LINE)  # A word holds two keys that are `LINE` apart, as those of the values do.
-        low = rough_exp2(load(scores, key * LANES) - floor + get(block, LOG_LENGTHS + key))
-        high = rough_exp2(load(scores, (key + LINE) * LANES) - floor + get(block, LOG_LENGTHS + key + LINE))
+        low = rough_exp2(load(scores, key * LANES) - floor)
+        high = rough_exp2(load(scores, (key + LINE) * LANES) - floor)
         low_sum = low_sum + low * get(block, INVERSE_LENGTHS + key)
         high_sum = high_sum + high * get(block, INVERSE_LENGTHS + key + LINE)
         put(weights, word * LANES, integer_words((low, high)))

@@ -16,8 +16,8 @@ from onelook.ops.batch import NO_SLOT, Batch
 from onelook.ops.cpu import buffers
 from onelook.ops.cpu.elementwise import copy_row, inverse_norm, sigmoid
 from onelook.ops.cpu.hardware import LANES
-from onelook.ops.cpu.launch import Array, Pointer, inlined, kernel, routine, thread_count, workspace
-from onelook.ops.cpu.simd import LINE, ahead, exp, get, lane_sum, load, prefetch, put, row, splat
+from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine, thread_count, workspace
+from onelook.ops.cpu.simd import LINE, ahead, exp, get, lane_sum, load, prefetch, prefetch_far, put, row, splat
 from onelook.ops.cpu.work_queue import next_task, work_queue
 from onelook.ops.delta_rule import L2_EPS
 from onelook.ops.interface import DeltaState, DeltaWeights
@@ -118,7 +118,7 @@ def _task(
     decays = ahead(mixed, (CHUNK + 1) * width)
     betas = ahead(decays, CHUNK)
     for tap in range(taps):
-        _exchange_row(row(conv, (tap,)), columns, ahead(filters, tap * width), False, 0)
+        _exchange_row(row(conv, (tap,)), columns, ahead(filters, tap * width), False)
 
     for run in range(len(slots)):
         source, target = slots[run, 0], slots[run, 1]
@@ -131,8 +131,7 @@ def _task(
         for start in range(starts[run], starts[run + 1], CHUNK):
             count = min(CHUNK, starts[run + 1] - start)
             for t in range(count):
-                later = 4 * qkvz.strides[0] // qkvz.itemsize
-                _exchange_row(row(qkvz, (start + t,)), columns, ahead(window, (tail + t) * width), False, later)
+                _exchange_row(row(qkvz, (start + t,)), columns, ahead(window, (tail + t) * width), False)
                 own = ahead(mixed, t * width)
                 _convolve(ahead(window, t * width), filters, taps, width, own)
                 _normalise(own, padded, eps, 1 / math.sqrt(key_size))
@@ -150,55 +149,60 @@ def _task(
                         put(decays, t, math.exp(decay_rate[head] * softplus))
                         put(betas, t, sigmoid(get(gates, head)))
                 values = ahead(mixed, 2 * padded + strip * LANES)
-                _recur(ahead(state, strip * padded * LANES), mixed, values, width, padded, decays, betas, count)
+                own, place = ahead(state, strip * padded * LANES), head * value_size + column
+                recalled = _recall(own, ahead(mixed, padded), padded)
                 for t in range(count):
-                    result = ahead(row(out, (start + t,)), head * value_size + column)
-                    _copy(ahead(values, t * width), min(LANES, value_size - column), result)
+                    # The CPU does not foresee a stride of many pages, so each strip fetches some of the next chunk.
+                    later, result = row(qkvz, (start + t + CHUNK,)), ahead(row(out, (start + t,)), place)
+                    for i in range(strip * LINE, key_size, strips * LINE):
+                        prefetch_far(later, query + i)
+                        prefetch_far(later, key_width + query + i)
+                    for i in range(0, LANES, LINE):
+                        prefetch_far(later, 2 * key_width + place + i)
+                        prefetch(result, i)
+                    token, value = ahead(mixed, t * width), ahead(values, t * width)
+                    update = (load(value, 0) - recalled * get(decays, t)) * get(betas, t)
+                    output, recalled = _sweep(own, token, width, padded, get(decays, t), update)
+                    put(value, 0, output)
+                    _copy(value, min(LANES, value_size - column), result)
 
         if target != NO_SLOT:  # Tasks that share a key head write the same tail for it.
             _exchange_state(recurrent[target], tails[target], columns, state, window, True)
 
 
-@routine
-def _recur(
-    state: Pointer,
-    queries: Pointer,
-    values: Pointer,
-    width: int,
-    size: int,
-    decays: Pointer,
-    betas: Pointer,
-    count: int,
-) -> None:
-    """One sweep of a strip for each token: update it, read it by the query, and read it by the next token's key.
+@inlined
+def _recall(state: Pointer, key: Pointer, size: int) -> Vector:
+    """What a strip holds for a key, summed in the same order as in `_sweep`."""
+    even = odd = splat(0)
+    for i in range(0, size, 2):
+        even = even + load(state, i * LANES) * get(key, i)
+        odd = odd + load(state, (i + 1) * LANES) * get(key, i + 1)
+    return even + odd
+
+
+@inlined
+def _sweep(
+    state: Pointer, query: Pointer, width: int, size: int, decay: float, update: Vector
+) -> tuple[Vector, Vector]:
+    """Update a strip for one token. Returns what it then holds for that token's query, and for the next token's key.
 
     Even and odd channels have sums of their own, so that one need not wait for the other.
     """
-    even = odd = splat(0)
+    key, next_key = ahead(query, size), ahead(query, width + size)
+    even = odd = even_output = odd_output = splat(0)
     for i in range(0, size, 2):
-        even = even + load(state, i * LANES) * get(queries, size + i)
-        odd = odd + load(state, (i + 1) * LANES) * get(queries, size + i + 1)
-    for t in range(count):
-        query, decay = ahead(queries, t * width), get(decays, t)
-        key, next_key = ahead(query, size), ahead(query, width + size)
-        update = (load(values, t * width) - (even + odd) * decay) * get(betas, t)
-        even = odd = even_result = odd_result = splat(0)
-        for i in range(0, size, 2):
-            first = load(state, i * LANES) * decay + update * get(key, i)
-            second = load(state, (i + 1) * LANES) * decay + update * get(key, i + 1)
-            put(state, i * LANES, first)
-            put(state, (i + 1) * LANES, second)
-            even_result, odd_result = even_result + first * get(query, i), odd_result + second * get(query, i + 1)
-            even, odd = even + first * get(next_key, i), odd + second * get(next_key, i + 1)
-        put(values, t * width, even_result + odd_result)
+        first = update * get(key, i) + load(state, i * LANES) * decay
+        second = update * get(key, i + 1) + load(state, (i + 1) * LANES) * decay
+        put(state, i * LANES, first)
+        put(state, (i + 1) * LANES, second)
+        even_output, odd_output = even_output + first * get(query, i), odd_output + second * get(query, i + 1)
+        even, odd = even + first * get(next_key, i), odd + second * get(next_key, i + 1)
+    return even_output + odd_output, even + odd
 
 
 @routine
-def _exchange_row(theirs: Pointer, columns: tuple[int, ...], ours: Pointer, save: bool, later: int) -> None:
-    """Copy the task's channels from a row in the projection's order or, with `save`, to it.
-
-    The same channels are prefetched `later` values on, as the CPU does not foresee a stride of many pages.
-    """
+def _exchange_row(theirs: Pointer, columns: tuple[int, ...], ours: Pointer, save: bool) -> None:
+    """Copy the task's channels from a row in the projection's order or, with `save`, to it."""
     query, key_width, key_size, value_size, first, strips = columns
     per_head, padded = -(-value_size // LANES), -(-key_size // LANES) * LANES
     head, column = divmod(first, per_head)
@@ -209,8 +213,6 @@ def _exchange_row(theirs: Pointer, columns: tuple[int, ...], ours: Pointer, save
             place, own = 2 * key_width + head * value_size + column * LANES, 2 * padded + (part - 2) * LANES
             size = min(LANES, value_size - column * LANES)
             head, column = (head, column + 1) if column + 1 < per_head else (head + 1, 0)
-        for i in range(0, size, LINE):
-            prefetch(theirs, later + place + i)
         if save:
             _copy(ahead(ours, own), size, ahead(theirs, place))
         else:
@@ -230,7 +232,7 @@ def _exchange_state(
             ours, theirs = ahead(state, (strip * padded + i) * LANES), ahead(row(recurrent, (head, i)), column)
             _copy(ours if save else theirs, min(LANES, value_size - column), theirs if save else ours)
     for t in range(len(tails)):
-        _exchange_row(row(tails, (t,)), columns, ahead(window, t * (2 * padded + strips * LANES)), save, 0)
+        _exchange_row(row(tails, (t,)), columns, ahead(window, t * (2 * padded + strips * LANES)), save)
 
 
 @inlined

@@ -28,6 +28,8 @@ STREAMED_BYTES = 8 << 20
 """A larger result would leave the cache before it is read."""
 PLAIN, ADD_NORM, SWIGLU, GELU = range(4)
 """What `quantize_tokens` can compute on the way, so that its result is never stored in floats."""
+_TILES_THAT_FETCH_A_BLOCK = 6
+"""It takes this many tiles that prefetch one line a turn to cover the next block."""
 LORA_DEPTH = 256
 _LORA_TILE = Tile(FLOAT32, lanes=LINE)
 
@@ -220,6 +222,8 @@ def _panel_product(
             left, share = row(tokens, (block, index)), ahead(upcoming, (index - first) * prefetch_share)
             if index >= whole_end:
                 multiply(tile.short, left, right, depth, source, source_stride, target, target_stride, upcoming)
+            elif index == first and end - first < _TILES_THAT_FETCH_A_BLOCK:
+                multiply(tile.fetching_all, left, right, depth, source, source_stride, target, target_stride, upcoming)
             elif writes_out and streams:
                 multiply(tile.streaming, left, right, depth, source, source_stride, target, target_stride, share)
             else:

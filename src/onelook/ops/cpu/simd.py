@@ -109,6 +109,12 @@ def prefetch(_typing: Any, pointer: Any, _index: Any) -> Any:
     return emit(types.none, (pointer, types.intp), fetch)
 
 
+@intrinsic
+def prefetch_far(_typing: Any, pointer: Any, _index: Any) -> Any:
+    """As `prefetch`, but only as far as the second-level cache, for an element that is not needed soon."""
+    return emit(types.none, (pointer, types.intp), functools.partial(fetch, level=2))
+
+
 def _across_lanes(combine: Callable[..., Any]) -> Any:
     def build(builder: Any, x: Any) -> Any:
         while (count := x.type.count) > 1:

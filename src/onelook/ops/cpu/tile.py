@@ -63,8 +63,8 @@ class Panel(Static):
 @dataclass(frozen=True)
 class Tile(Static):
     element: Element
-    steps: str = "DD"
-    """One turn of the loop, such as `DW`. Words that are left over take direct steps."""
+    steps: str = "DD" if LANES == 32 else "D"
+    """One turn of the loop, such as `DW`. Words left over take direct steps. With AVX2, a longer turn would spill."""
     rows: int = ROWS
     """How many of the left panel's `ROWS` rows are computed."""
     lanes: int = LANES
@@ -92,9 +92,14 @@ class Tile(Static):
         return replace(self.prefetching, bypasses_cache=True)
 
     @cached_property
+    def fetching_all(self) -> "Tile":
+        """For a right panel that few tiles use, as in decoding, when the time goes to reading memory."""
+        return replace(self, prefetch=_turn(self.steps) * self.lanes // LINE)
+
+    @cached_property
     def short(self) -> "Tile":
-        """For the last few rows. They may be the only ones, so this tile fetches all of the next right panel."""
-        return replace(self, rows=ROWS // 2, prefetch=_turn(self.steps) * self.lanes // LINE)
+        """For the last few rows, which may be the only ones."""
+        return replace(self.fetching_all, rows=ROWS // 2)
 
     def __str__(self) -> str:
         return f"{self.element.name} {self.rows}x{self.lanes} tiles" + " with Winograd steps" * ("W" in self.steps)
@@ -102,7 +107,7 @@ class Tile(Static):
 
 _HAS_SPARE_ADDERS = INT16_ELEMENTS[0] == INT16_VNNI and hardware.NAME.startswith("znver")
 FLOAT32_TILE = Tile(FLOAT32)
-INT16_TILE = Tile(INT16_ELEMENTS[0], "DW" if _HAS_SPARE_ADDERS else "DD")
+INT16_TILE = Tile(INT16_VNNI, "DW") if _HAS_SPARE_ADDERS else Tile(INT16_ELEMENTS[0])
 INT8_TILE = Tile(INT8_ELEMENTS[0])
 
 

@@ -7,6 +7,7 @@ error a fixed share of the result, however the model has spread its scales betwe
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -51,14 +52,18 @@ class TiledLinear:
         self.no_lora = _PackedLora(_NO_PANELS, [_NO_PANELS] * len(parts))
 
         self.stored = [as_array(part.float() if part.dtype == torch.float16 else part) for part in parts]
+        self.packed: list[Array] = []
+        # Int8 is packed at once, since it is chosen to save memory. So is float16, which had to be copied to float32.
+        if tile.element.per_word == 4 or any(part.dtype == torch.float16 for part in parts):
+            self.pack()
+
+    @cached_property
+    def column_scales(self) -> Array:
+        """They are found at the first use, which reads the weights anyway."""
         squares = np.zeros((_SUM_SHARES, self.inputs), np.float32)
         for weight in self.stored:
             matmul.column_squares(weight, squares)
-        self.column_scales = np.sqrt(squares.sum(0) / sum(self.sizes) + np.float32(1e-30))
-        self.packed: list[Array] = []
-        # Int8 is chosen to save memory, and so never waits. Neither does a weight that had to be copied for reading.
-        if tile.element.per_word == 4 or any(part.dtype == torch.float16 for part in parts):
-            self.pack()
+        return np.sqrt(squares.sum(0) / sum(self.sizes) + np.float32(1e-30))
 
     def pack(self) -> None:
         if not self.packed:
