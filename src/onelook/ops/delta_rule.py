@@ -1,5 +1,7 @@
 """The Gated DeltaNet in plain PyTorch: all chunks at once, but for a short walk that hands the state on."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,9 +17,10 @@ def gated_delta_net(qkv: Tensor, ba: Tensor, weights: DeltaWeights, state: Delta
     _, heads, key_size, value_size = state.recurrent.shape
     memory, tails = (_starting_states(pool, chunks.sources) for pool in state)
     inputs = torch.cat([tails.flatten(0, 1), qkv.float()])
-    mixed = functional.silu(_convolve(_rows(inputs, chunks.windows), weights.conv))
-    qk, v = mixed.split([qkv.shape[1] - heads * value_size, heads * value_size], dim=2)
-    q, k = _unit_heads(qk.unflatten(2, (-1, key_size)), 2 * heads).flatten(2).chunk(2, dim=2)
+    mixed = functional.silu(_Convolution.apply(_rows(inputs, chunks.windows), weights.conv))
+    key_width = (qkv.shape[1] - heads * value_size) // 2
+    q, k, v = mixed.split([key_width, key_width, heads * value_size], dim=2)
+    q, k = (_unit_heads(x.unflatten(2, (-1, key_size)), heads).flatten(2) for x in (q, k))
 
     b, a = _rows(ba, chunks.tokens).float().chunk(2, dim=2)
     real = chunks.real[..., None]  # padding neither writes to the state nor lets it decay
@@ -41,17 +44,29 @@ def _rows(x: Tensor, indexes: Tensor) -> Tensor:
     return x.index_select(0, indexes.flatten()).view(*indexes.shape, *x.shape[1:])
 
 
-def _convolve(windows: Tensor, taps: Tensor) -> Tensor:
-    size = windows.shape[1] - len(taps) + 1
-    mixed = taps[0] * windows[:, :size]
-    for shift in range(1, len(taps)):
-        mixed.addcmul_(taps[shift], windows[:, shift : shift + size])
-    return mixed
+class _Convolution(torch.autograd.Function):
+    """Autograd's own gradient would fill a whole tensor of zeros for each tap. The taps are never trained."""
+
+    @staticmethod
+    def forward(context: Any, windows: Tensor, taps: Tensor) -> Tensor:
+        context.taps, size = taps, windows.shape[1] - len(taps) + 1
+        mixed = taps[0] * windows[:, :size]
+        for shift in range(1, len(taps)):
+            mixed.addcmul_(taps[shift], windows[:, shift : shift + size])
+        return mixed
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        chunks, size, channels = gradient.shape
+        windows = gradient.new_zeros((chunks, size + len(context.taps) - 1, channels))
+        for shift, tap in enumerate(context.taps):
+            windows[:, shift : shift + size].addcmul_(tap, gradient)
+        return windows, None
 
 
 def _unit_heads(x: Tensor, heads: int) -> Tensor:
     """Each head at length one, and repeated for all the value heads that share it."""
-    x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_EPS)
+    x = x * torch.rsqrt(torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() + L2_EPS)
     return x if x.shape[2] == heads else x.repeat_interleave(heads // x.shape[2], dim=2)
 
 
