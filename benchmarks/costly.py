@@ -53,8 +53,8 @@ def blank(side: int, shade: int, format: str) -> Body:
     return {"image": f"data:image/{format.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"}
 
 
-def chat(messages: int, tokens_each: int, number: int) -> Body:
-    turns = [{"role": "user", "content": text(tokens_each, number)}] * messages
+def chat(messages: int, content: str) -> Body:
+    turns = [{"role": "user", "content": content}] * messages
     return {"messages": turns, "max_tokens": 32768}
 
 
@@ -89,8 +89,8 @@ CASES = {
     ),
     "long": Case("4,000 tokens", 12, lambda n: {"state": text(4000, n), "questions": choices(1, 2)}),
     "longest": Case("30,000 tokens", 63, lambda n: {"state": text(30_000, n), "questions": choices(1, 2)}),
-    "messages": Case("A chat of 4,096 messages", 4, lambda n: chat(4096, 1, n % 10), CHAT),
-    "replies": Case("A chat that asks for 32,768 tokens", 63, lambda n: chat(1, 20, n), CHAT),
+    "messages": Case("A chat of 4,096 messages", 4, lambda n: chat(4096, f"{n}"), CHAT),
+    "replies": Case("A chat that asks for 32,768 tokens", 63, lambda n: chat(1, text(20, n)), CHAT),
 }
 
 
