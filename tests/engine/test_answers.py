@@ -2,7 +2,6 @@
 
 import pytest
 
-import onelook
 from onelook import Choice, CuaForm, CuaOption, Image, Noul, Score
 from onelook.measure.gate import check_gate
 from support.oracle import Oracle
@@ -50,10 +49,7 @@ def test_lower_precisions_pass_the_gate(load, checkpoint, expected, dtype):
 
 
 def test_int8_is_near_but_not_equal(load, expected):
-    try:
-        engine = load(dtype="int8")
-    except onelook.SetupError as error:
-        pytest.skip(str(error))
+    engine = load(dtype="int8")
     assert 1e-4 < max(largest_error(ask(engine, body), own) for body, own in zip(BODIES, expected, strict=True)) < 0.1
 
 

@@ -1,7 +1,7 @@
 """All of a request's work that is not the model's: decoding images, building prompts, and reading logits as answers.
 
 It is done in short steps, between which a request can be cancelled and others get their turn. Requests that prove
-costly move to threads of their own kind, so that an ordinary one never waits behind them:
+costly move to threads of their own kind, so that an ordinary one never queues behind them:
 
 - `QUICK_THREADS` threads start every request, and finish the ordinary ones.
 - One thread takes turns among the requests whose prompts need more than `TURN_SECONDS` to build.
