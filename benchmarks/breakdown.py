@@ -69,12 +69,12 @@ def main() -> None:
     if args.serial and args.serial not in [workload.name for workload in workloads]:
         parser.error("--serial must name one of the requests")
     model = find_model(args.model)
-    measure = partial(in_own_process, profile_all, model, args.dtype)
-    profiles = measure(2 if args.serial else args.threads, workloads, args.runs)
+    profiles = in_own_process(profile_all, model, args.dtype, 2 if args.serial else args.threads, workloads, args.runs)
     columns = [f"`{name}`" for name in profiles]
     print_table([f"{model.name}: share of the time, at GFLOP/s", *columns], time_rows(list(profiles.values())))
     if args.serial:
-        one = measure(1, [x for x in workloads if x.name == args.serial], args.runs)[args.serial]
+        chosen = [workload for workload in workloads if workload.name == args.serial]
+        one = in_own_process(profile_all, model, args.dtype, 1, chosen, args.runs)[args.serial]
         head = f"{model.name}, `{args.serial}`", "Seconds on 1 thread", "On 2", "Speed-up", "Serial share"
         print_table(head, serial_rows(one, profiles[args.serial]))
 

@@ -178,7 +178,7 @@ def beside_fla(checkpoint: Checkpoint, tokens: int = 1152) -> Row:
     qkvz, ba = x.values(tokens, channels + heads * size), x.values(tokens, 2 * heads)
     qkv = x.values(1, tokens, *keys), x.values(1, tokens, *keys), x.values(1, tokens, heads, size)
     gates = {"g": -x.floats(1, tokens, heads).abs(), "beta": x.values(1, tokens, heads).sigmoid()}
-    works = (
+    works: tuple[Callable[[], Any], ...] = (
         lambda: ops.delta_net(qkvz, ba, weights, state, batch),
         lambda: chunk_gated_delta_rule(*qkv, **gates, initial_state=state.recurrent, use_qk_l2norm_in_kernel=True),
     )
@@ -193,7 +193,8 @@ def measure(model: Model, device: str, runs: int) -> Iterator[Row]:
     bodies = built_in_requests()
     oracles = [oracle_answers(model, bodies, dtype, device) for dtype in ("float32", "bfloat16")]
     del os.environ["NVIDIA_TF32_OVERRIDE"]
-    peer = in_own_process(transformers_milliseconds, model, device, *find_workloads(["eight-questions"]), min(runs, 5))
+    (eight,) = find_workloads(["eight-questions"])
+    peer = in_own_process(transformers_milliseconds, model, device, eight, min(runs, 5))
     checkpoint = open_checkpoint(model.base, model.adapter)
     seconds, engine = timed(model.load, device=device, cache_size=0)
     with engine:

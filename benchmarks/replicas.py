@@ -11,19 +11,18 @@ from pathlib import Path
 
 import psutil
 
-# The isolated run starts this file as a script, from another folder.
-ROOT = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
-
-from benchmarks.arguments import parser_for, positive  # noqa: E402
-from benchmarks.models import find_model  # noqa: E402
-from benchmarks.servers import Server, serve  # noqa: E402
-from benchmarks.tables import print_table  # noqa: E402
-from benchmarks.timing import figure  # noqa: E402
-from benchmarks.traffic import Bodies, send_all  # noqa: E402
-from support.isolation import require_isolation, run_isolated  # noqa: E402
+from benchmarks.arguments import parser_for, positive
+from benchmarks.models import find_model
+from benchmarks.servers import Server, serve
+from benchmarks.tables import print_table
+from benchmarks.timing import figure
+from benchmarks.traffic import Bodies, send_all
+from tests.support.isolation import require_isolation, run_isolated
 
 CLIENTS = 8
+ROOT = Path(__file__).resolve().parents[1]
+AGAIN = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from benchmarks.replicas import main; main()"
+"""Starts this module again in the isolated run, which has another working folder."""
 
 
 def memory(server: Server) -> list[str]:
@@ -60,7 +59,7 @@ def main() -> None:
     flags = *find_model(args.model).flags, "--dtype", args.dtype, *args.flags
     arguments = "--counts", *args.counts, "--requests", args.requests, "--isolated", "--", *flags
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder:
-        sys.exit(run_isolated(Path(__file__).resolve(), *arguments, folder=folder).returncode)
+        sys.exit(run_isolated("-c", AGAIN, *arguments, folder=folder).returncode)
 
 
 if __name__ == "__main__":

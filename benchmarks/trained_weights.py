@@ -43,7 +43,7 @@ class KernelLinear(torch.nn.Module):
         self.linear.pack()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.linear(x.flatten(0, -2).to(self.dtype)).float().unflatten(0, x.shape[:-1])
+        return self.linear(x.flatten(0, -2).to(self.dtype)).float().reshape(*x.shape[:-1], -1)
 
 
 def kernel_attention(ops: Ops, module: Any, *heads: Tensor, **_: object) -> tuple[Tensor, None]:

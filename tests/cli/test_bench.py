@@ -11,8 +11,8 @@ from onelook.protocol.errors import ModelError, RequestError
 
 @pytest.fixture
 def bench(checkpoint):
-    def run(*arguments, adapter="adapter"):
-        model = ["--model", checkpoint / "base", "--adapter", checkpoint / adapter, "--dtype", "float32"]
+    def run(*arguments, adapter="adapter", dtype="float32"):
+        model = ["--model", checkpoint / "base", "--adapter", checkpoint / adapter, "--dtype", dtype]
         return CliRunner().invoke(app, list(map(str, ["bench", *arguments, *model, "--device", "cpu"])))
 
     return run
@@ -35,6 +35,12 @@ def test_json_holds_samples_agreement_and_environment(bench, request_file):
     assert {"image", "prompt", "vision", "decoder", "logits", "other"} == set(ours["stages"])
     assert report["engines"]["reference"]["reference"]
     assert report["environment"]["torch"]
+
+
+def test_integer_kernels_are_compared_with_float32(bench, request_file):
+    report = json.loads(bench(request_file, "--runs", 1, "--against", "reference", "--json", dtype="int16").stdout)
+    assert [engine["dtype"] for engine in report["engines"].values()] == ["int16", "float32"]
+    assert report["workloads"][0]["largest_difference"] < 0.005
 
 
 def test_disagreement_is_an_error(bench, request_file, monkeypatch):

@@ -116,8 +116,11 @@ class BenchReport:
 
 
 def plain_dtype(dtype: str) -> str:
-    """The precision of the plain path beside an engine of this one. The plain path has no integer formats."""
-    return "auto" if dtype.startswith("int") else dtype
+    """The precision of the plain path beside an engine of this one.
+
+    The plain path has no integer formats. In BF16 it would be less exact than int16, and its own error would count.
+    """
+    return "float32" if dtype.startswith("int") else dtype
 
 
 def warm_up(engine: "Engine", with_image: bool) -> None:
