@@ -61,7 +61,9 @@ def fallbacks(info: Info) -> Row:
 
 def transformers_milliseconds(model: Model, device: str, workload: Workload, runs: int) -> float:
     from benchmarks.oracle import Oracle
+    from onelook.measure.parity.reference import be_quiet
 
+    be_quiet()
     ask = partial(
         Oracle(model.base, model.adapter, "bfloat16", device).probabilities, json.loads(workload.body), reuse=True
     )

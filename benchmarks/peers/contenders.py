@@ -1,6 +1,7 @@
-"""The engines that take turns. In its turn an engine starts, warms up, answers each of its workloads once, and ends."""
+"""The engines that take turns. In a turn, an engine that has warmed up answers each of its workloads once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,9 +10,9 @@ from benchmarks.models import Model
 from benchmarks.peers import ik_llama_cpp, llama_cpp, openvino_env
 from benchmarks.servers import Reply, Server, serve
 from benchmarks.startup import command_seconds
+from benchmarks.timing import Samples
 from onelook.measure.workloads import Workload, warm_up_workload
 
-FIRST_ANSWER = "first-answer"
 LONG_TEXT = "long-text"
 
 
@@ -27,35 +28,50 @@ class Turn:
     peak_bytes: int | None = None
 
 
-@dataclass
+Play = Callable[[], Turn]
+
+
+@dataclass(eq=False)
 class Contender:
+    """`start` loads the engine and warms it up. It can then play any number of turns, until the block ends."""
+
     name: str
-    play: Callable[[], Turn]
+    start: Callable[[], AbstractContextManager[Play]]
     turns: list[Turn] = field(default_factory=list)
+    first_answers: Samples = field(default_factory=Samples)
+    """The seconds of a whole `onelook decide`, where that is measured."""
 
 
-def onelook(model: Model, dtype: str, threads: int, workloads: Sequence[Workload]) -> Contender:
-    """With the server's default settings, but for its cache: only the system prompt's state is kept."""
+def onelook(model: Model, dtype: str, threads: int, workloads: Sequence[Workload], *, decide: bool) -> Contender:
+    """The server has its default settings, but for its cache: only the system prompt's state is kept.
+
+    With `decide`, the command answers the first workload after each server, which leaves the files in the page cache.
+    """
     flags = *model.flags, "--device", "cpu", "--dtype", dtype, "--threads", threads
 
-    def play() -> Turn:
+    @contextmanager
+    def start() -> Iterator[Play]:
         with serve(*flags, "--cache-size", 0) as server:
-            server.ask(warm_up_workload(with_image=False).body)
-            turn = _over_http(server, server.ask, workloads)
-        turn.seconds[FIRST_ANSWER] = command_seconds("decide", "-", *flags, given=workloads[0].body)
-        return turn
+            for with_image in (False, True):
+                server.ask(warm_up_workload(with_image).body)
+            yield partial(_over_http, server, server.ask, workloads)
+        if decide:
+            contender.first_answers.append(command_seconds("decide", "-", *flags, given=workloads[0].body))
 
-    return Contender("onelook" if dtype == "auto" else f"onelook {dtype}", play)
+    contender = Contender("onelook" if dtype == "auto" else f"onelook {dtype}", start)
+    return contender
 
 
 def llama(model: Model, kind: str, threads: int, workloads: Sequence[Workload]) -> Contender:
     files = llama_cpp.converted(model, "decoder", kind), llama_cpp.converted(model, "vision", kind)
 
-    def play() -> Turn:
+    @contextmanager
+    def start() -> Iterator[Play]:
         with llama_cpp.serve(*files, threads) as server:
-            return _over_http(server, partial(llama_cpp.ask, server), workloads)
+            llama_cpp.ask(server, warm_up_workload(with_image=True).body)
+            yield partial(_over_http, server, partial(llama_cpp.ask, server), workloads)
 
-    return Contender(f"llama.cpp {kind.upper()}", play)
+    return Contender(f"llama.cpp {kind.upper()}", start)
 
 
 def ik_llama(model: Model, kind: str, threads: int, ours: Contender) -> Contender:
@@ -64,23 +80,23 @@ def ik_llama(model: Model, kind: str, threads: int, ours: Contender) -> Contende
     decoder = llama_cpp.converted(model, "ik-decoder", kind)
 
     def play() -> Turn:
-        return Turn(
-            {LONG_TEXT: ik_llama_cpp.prompt_seconds(decoder, ours.turns[0].computed_tokens[LONG_TEXT], threads)}
-        )
+        tokens = ours.turns[0].computed_tokens[LONG_TEXT]
+        return Turn({LONG_TEXT: ik_llama_cpp.prompt_seconds(decoder, tokens, threads)})
 
-    return Contender(f"ik_llama.cpp {kind.upper()}", play)
+    return Contender(f"ik_llama.cpp {kind.upper()}", lambda: nullcontext(play))
 
 
 def openvino(model: Model, threads: int, workloads: Sequence[Workload]) -> Contender:
     folder, precision = openvino_env.exported(model), "bf16" if cpu_has_bfloat16() else "f32"
 
-    def play() -> Turn:
+    @contextmanager
+    def start() -> Iterator[Play]:
         with openvino_env.serve(folder, precision, threads) as server:
-            for workload in workloads:  # It prepares its kernels for each new shape, which is not counted.
-                server.ask(workload.body)
-            return _over_http(server, server.ask, workloads)
+            play = partial(_over_http, server, server.ask, workloads)
+            play()  # OpenVINO prepares its kernels for each new shape, and that is not counted.
+            yield play
 
-    return Contender(f"OpenVINO {precision.upper()}", play)
+    return Contender(f"OpenVINO {precision.upper()}", start)
 
 
 def cpu_has_bfloat16() -> bool:
@@ -88,7 +104,6 @@ def cpu_has_bfloat16() -> bool:
 
 
 def _over_http(server: Server, ask: Callable[[bytes], Reply], workloads: Sequence[Workload]) -> Turn:
-    ask(warm_up_workload(with_image=True).body)
     turn = Turn()
     for workload in workloads:
         reply = ask(workload.body)

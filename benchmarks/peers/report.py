@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from benchmarks.peers.contenders import FIRST_ANSWER, Contender
+from benchmarks.peers.contenders import Contender
 from benchmarks.tables import table
 from benchmarks.timing import Samples, figure
 from onelook.measure.gate import largest_error
@@ -18,6 +18,8 @@ class Contest:
     peers: Sequence[Contender]
     ours: Sequence[Contender]
     paired: bool = False
+    fits_in_memory: bool = False
+    """Whether the engines can stay loaded side by side, which saves starting each for every turn."""
 
     @property
     def contenders(self) -> list[Contender]:
@@ -55,7 +57,7 @@ def contest_table(contest: Contest) -> str:
 
 def first_answer_table(model: str, ours: Sequence[Contender]) -> str:
     head = f"Seconds, {model}", "From the start of `onelook decide` to its answer to `text`"
-    return table(head, ([contender.name, seconds(contender, FIRST_ANSWER)] for contender in ours))
+    return table(head, ([contender.name, contender.first_answers] for contender in ours))
 
 
 def unequal_prompts(contest: Contest) -> Iterator[str]:

@@ -1,6 +1,8 @@
 import json
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from xml.etree import ElementTree
 
 import jinja2
@@ -10,7 +12,7 @@ from benchmarks import gpu
 from benchmarks.cua_prompt import USER_TURN_TEMPLATE, is_screenshot, user_turn
 from benchmarks.models import Model, made_once
 from benchmarks.peers import report
-from benchmarks.peers.__main__ import play_round
+from benchmarks.peers.__main__ import play_rounds
 from benchmarks.peers.chart import chart
 from benchmarks.peers.contenders import Contender, Turn
 from benchmarks.profiler import OUTSIDE_THE_OPS, PROJECTIONS, Profiler
@@ -45,12 +47,20 @@ def test_a_peer_that_read_another_prompt_is_noticed():
     assert list(faults) == ["w has 10 tokens in onelook and 9 in other"]
 
 
-def test_each_engine_has_one_turn_a_round_and_the_order_reverses():
-    order = []
-    ours, first, second = (Contender(name, lambda name=name: order.append(name) or Turn()) for name in "abc")
-    for number in (1, 2):
-        play_round([report.Contest("", [], [first], [ours]), report.Contest("", [], [second], [ours])], number)
-    assert "".join(order) == "abccba"
+@pytest.mark.parametrize(("together", "expected"), [(False, "Aa.Bb.Cc.Cc.Bb.Aa."), (True, "ABCabccba...")])
+def test_each_engine_has_one_turn_a_round_and_the_order_reverses(together, expected):
+    events = []  # A capital is an engine's start, a small letter its turn, and a dot its end.
+
+    @contextmanager
+    def start(name):
+        events.append(name.upper())
+        yield lambda: events.append(name) or Turn()
+        events.append(".")
+
+    ours, first, second = (Contender(name, partial(start, name)) for name in "abc")
+    contests = [report.Contest("", [], [first], [ours]), report.Contest("", [], [second], [ours])]
+    assert list(play_rounds(contests, 2, together=together)) == [1, 2]
+    assert "".join(events) == expected
 
 
 def test_llama_cpps_template_spells_the_oracles_prompt():
