@@ -112,7 +112,7 @@ def _link_or_move(blob: Path, target: Path) -> None:
     target.unlink(missing_ok=True)  # a link whose blob was deleted
     if are_symlinks_supported(blob.parent):
         target.symlink_to(os.path.relpath(blob, target.parent))
-    if not target.exists():
+    else:
         blob.replace(target)
 
 
