@@ -14,16 +14,14 @@ from onelook.ops.cpu.quantize import INT16_LENGTH, pack_panel
 from onelook.ops.cpu.simd import LINE, ahead, get, put, row
 from onelook.ops.cpu.tile import FLOAT32_TILE, ROWS, Panel, Tile, multiply
 from onelook.ops.cpu.transpose import SIDE, transpose
-from onelook.ops.cpu.work_queue import next_task
+from onelook.ops.cpu.work_queue import next_task, next_tasks
 
 BLOCK_WORDS = 256
 """A block of one weight panel stays in the first-level cache while many tokens go by."""
-TILES_AT_A_TIME = 12
-"""These tiles of tokens stay in the second-level cache while many panels go by."""
+TILES_AT_A_TIME, PANELS_AT_A_TIME = 24, 8
+"""A block of these tiles of tokens stays in the second-level cache while these panels go by, and so do their sums."""
 PANELS_A_THREAD = 48
 """These panels stay in the last-level cache while all tokens go by."""
-PANELS_A_TASK = 4
-"""Neighbouring panels write neighbouring memory, over which two cores would otherwise contend."""
 STREAMED_BYTES = 8 << 20
 """A larger result would leave the cache before it is read."""
 PLAIN, ADD_NORM, SWIGLU, GELU = range(4)
@@ -153,38 +151,39 @@ def matmul(
 ) -> None:
     """`out = bias + low_rank @ lora_up + tokens @ weights`, for `count` tokens with a depth of `words`.
 
-    `out` has rows for whole tiles. A piece of work is one panel of weights and one share of the tokens, and a task is a
-    few pieces in a row. A thread looks one piece ahead, so as to prefetch its panel.
+    `out` has rows for whole tiles. A task is one panel of weights and one share of the tokens. A thread takes a few
+    tasks at once, and takes the next ones early, so as to prefetch their first panel.
     """
     tiles, panels, threads = tokens.shape[1], len(weights), len(scratch)
     shares = max(-(-tiles // TILES_AT_A_TIME), min(tiles // 4, -(-4 * threads // panels)))
-    pieces = max(1, min(PANELS_A_TASK, panels * shares // (16 * threads)))
     aligned = (out.ctypes.data % (4 * LINE)) + out.strides[0] % (4 * LINE) == 0
-    streams = aligned and len(out) * out.strides[0] > STREAMED_BYTES
+    streams, tasks = aligned and len(out) * out.strides[0] > STREAMED_BYTES, panels * shares
     for thread in prange(threads):
-        piece = next_task(queue) * pieces
-        while piece < panels * shares:
-            following = piece + 1 if (piece + 1) % pieces else next_task(queue) * pieces
-            panel, share = _place(piece, panels, shares, threads)
-            next_panel, _ = _place(min(following, panels * shares - 1), panels, shares, threads)
-            first, end = share * tiles // shares, (share + 1) * tiles // shares
-            upcoming, totals = row(weights, (next_panel, 0)), row(scratch, (thread,))
-            operands = tokens, weights, words, bias, low_rank, lora_up
-            _panel_product(tile, *operands, panel, first, end, count, upcoming, totals, streams, out)
-            piece = following
+        task, end = next_tasks(queue, tasks, PANELS_AT_A_TIME, threads)
+        while task < end:
+            panel, group_end, share = _place(task, panels, shares, threads)
+            own_panels = panel, min(group_end, panel + end - task)
+            own_tiles = share * tiles // shares, (share + 1) * tiles // shares
+            task += own_panels[1] - panel
+            if task == end:
+                task, end = next_tasks(queue, tasks, PANELS_AT_A_TIME, threads)
+            upcoming = row(weights, (_place(min(task, tasks - 1), panels, shares, threads)[0], 0))
+            operands, totals = (tokens, weights, words, bias, low_rank, lora_up), row(scratch, (thread,))
+            _product(tile, *operands, own_panels, own_tiles, count, upcoming, totals, streams, out)
 
 
 @inlined
-def _place(piece: int, panels: int, shares: int, threads: int) -> tuple[int, int]:
-    """A piece's panel and share. Every share meets one group of panels before the next group is touched."""
+def _place(task: int, panels: int, shares: int, threads: int) -> tuple[int, int, int]:
+    """A task's panel, the end of that panel's group, and its share. Every share meets a group before the next group."""
     group = PANELS_A_THREAD * threads
-    first = piece // (group * shares) * group
-    share, offset = divmod(piece - first * shares, min(group, panels - first))
-    return first + offset, share
+    first = task // (group * shares) * group
+    end = min(first + group, panels)
+    share, offset = divmod(task - first * shares, end - first)
+    return first + offset, end, share
 
 
 @routine
-def _panel_product(
+def _product(
     tile: Tile,
     tokens: Array,
     weights: Array,
@@ -192,43 +191,47 @@ def _panel_product(
     bias: Array,
     low_rank: Array,
     lora_up: Array,
-    panel: int,
-    first: int,
-    end: int,
+    panels: tuple[int, int],
+    tiles: tuple[int, int],
     count: int,
     next_weights: Pointer,
-    totals: Pointer,
+    scratch: Pointer,
     streams: bool,
     out: Array,
 ) -> None:
-    blocks, block_size, rank = weights.shape[1], weights.shape[2], lora_up.shape[1]
-    columns, biases = min(LANES, out.shape[1] - panel * LANES), ahead(row(bias, ()), panel * LANES)
+    """The results of a range of panels and a range of tiles. They are summed in `scratch` until the last block."""
+    (first, end), blocks, rank = tiles, weights.shape[1], lora_up.shape[1]
     whole_end = end - (count - (end - 1) * ROWS <= ROWS // 2)
-    prefetch_share = -(-block_size // (max(1, whole_end - first) * LINE)) * LINE
+    prefetch_share = -(-weights.shape[2] // (max(1, whole_end - first) * LINE)) * LINE
     for block in range(blocks):
-        right, depth = row(weights, (panel, block)), min(BLOCK_WORDS, words - block * BLOCK_WORDS)
-        upcoming = ahead(right, block_size) if block < blocks - 1 else next_weights
-        for index in range(first, end):
-            source = target = ahead(totals, (index - first) * ROWS * LANES)
-            source_stride = target_stride = LANES
-            if block == 0 and rank:
-                left, up = row(low_rank, (index,)), row(lora_up, (panel, 0))
-                multiply(FLOAT32_TILE, left, up, rank, biases, 0, source, LANES, up)
-            elif block == 0:
-                source, source_stride = biases, 0
-            writes_out = block == blocks - 1 and columns == LANES
-            if writes_out:
-                target, target_stride = ahead(row(out, (index * ROWS,)), panel * LANES), out.strides[0] // 4
-            left, share = row(tokens, (block, index)), ahead(upcoming, (index - first) * prefetch_share)
-            if index >= whole_end:
-                multiply(tile.short, left, right, depth, source, source_stride, target, target_stride, upcoming)
-            elif index == first and end - first < _TILES_THAT_FETCH_A_BLOCK:
-                multiply(tile.fetching_all, left, right, depth, source, source_stride, target, target_stride, upcoming)
-            elif writes_out and streams:
-                multiply(tile.streaming, left, right, depth, source, source_stride, target, target_stride, share)
-            else:
-                multiply(tile.prefetching, left, right, depth, source, source_stride, target, target_stride, share)
-    if columns < LANES:
-        for token in range(first * ROWS, min(end * ROWS, count)):
-            own = ahead(totals, (token - first * ROWS) * LANES)
-            copy_row(own, columns, ahead(row(out, (token,)), panel * LANES))
+        depth, is_last = min(BLOCK_WORDS, words - block * BLOCK_WORDS), block == blocks - 1
+        for panel in range(panels[0], panels[1]):
+            right, upcoming = row(weights, (panel, block)), row(weights, (panel + 1, block))
+            if panel + 1 == panels[1]:
+                upcoming = next_weights if is_last else row(weights, (panels[0], block + 1))
+            totals = ahead(scratch, (panel - panels[0]) * (end - first) * ROWS * LANES)
+            columns, biases = min(LANES, out.shape[1] - panel * LANES), ahead(row(bias, ()), panel * LANES)
+            writes_out = is_last and columns == LANES
+            for index in range(first, end):
+                source = target = ahead(totals, (index - first) * ROWS * LANES)
+                source_row = target_row = LANES
+                if block == 0 and rank:
+                    left, up = row(low_rank, (index,)), row(lora_up, (panel, 0))
+                    multiply(FLOAT32_TILE, left, up, rank, biases, 0, source, LANES, up)
+                elif block == 0:
+                    source, source_row = biases, 0
+                if writes_out:
+                    target, target_row = ahead(row(out, (index * ROWS,)), panel * LANES), out.strides[0] // 4
+                left, share = row(tokens, (block, index)), ahead(upcoming, (index - first) * prefetch_share)
+                if index >= whole_end:
+                    multiply(tile.short, left, right, depth, source, source_row, target, target_row, upcoming)
+                elif index == first and end - first < _TILES_THAT_FETCH_A_BLOCK:
+                    multiply(tile.fetching_all, left, right, depth, source, source_row, target, target_row, upcoming)
+                elif writes_out and streams:
+                    multiply(tile.streaming, left, right, depth, source, source_row, target, target_row, share)
+                else:
+                    multiply(tile.prefetching, left, right, depth, source, source_row, target, target_row, share)
+            if is_last and not writes_out:
+                for token in range(first * ROWS, min(end * ROWS, count)):
+                    own = ahead(totals, (token - first * ROWS) * LANES)
+                    copy_row(own, columns, ahead(row(out, (token,)), panel * LANES))

@@ -42,6 +42,8 @@ from onelook.ops.cpu.static import Static
 ROWS = 8 if LANES == 32 else 6
 """With `LANES`, this fills 16 of AVX-512's 32 registers with sums, 12 of AVX2's 16 and 24 of NEON's 32."""
 
+_LEFT_LINES_AHEAD = 32
+"""A tile that prefetches also fetches its left panels this many cache lines early."""
 _INTS, _FLOATS = ir.VectorType(I32, REGISTER), ir.VectorType(F32, REGISTER)
 _POINTER, _INDEX = types.CPointer(types.float32), cgutils.intp_t
 
@@ -219,7 +221,7 @@ class _TileCode:
                 for line in range(tile.prefetch):
                     fetch(builder, upcoming, line * LINE, level=2)
                 for place in range(0, turn * ROWS, LINE):
-                    fetch(builder, self._lines(word)[0], 8 * LINE + place)
+                    fetch(builder, self._lines(word)[0], _LEFT_LINES_AHEAD * LINE + place)
             self._steps(sums, word, tile.steps)
 
     def _steps(self, sums: dict[tuple[int, int], Any], word: Any, steps: str) -> None:

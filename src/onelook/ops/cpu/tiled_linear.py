@@ -93,7 +93,7 @@ class TiledLinear:
             tile, step, x, *normalising, self.column_scales, lora.down, work_queue(), scratch, tokens, low_rank
         )
 
-        scratch, column = workspace(matmul.TILES_AT_A_TIME * ROWS * LANES), 0
+        scratch, column = workspace(matmul.PANELS_AT_A_TIME * matmul.TILES_AT_A_TIME * ROWS * LANES), 0
         for part, (size, up) in enumerate(zip(self.sizes, lora.ups, strict=True)):
             rows = size if self.packed else max(1, UNPACKED_BYTES // (4 * self.words * LANES)) * LANES
             for first in range(0, size, rows):

@@ -23,6 +23,15 @@ def next_task(queue: Array) -> int:
     return task
 
 
+@inlined
+def next_tasks(queue: Array, total: int, most: int, threads: int) -> tuple[int, int]:
+    """The start and end of this thread's next few tasks. They get fewer towards the end, so threads finish together."""
+    taken = row(queue, ())
+    size = max(1, min(most, (total - _fetch_add(taken, 0)) // (4 * threads)))
+    first = min(total, _fetch_add(taken, size))
+    return first, min(total, first + size)
+
+
 @intrinsic
 def _fetch_add(_typing: Any, pointer: Any, _amount: Any) -> Any:
     return emit(types.int64, (pointer, types.int64), lambda builder, p, n: builder.atomic_rmw("add", p, n, "monotonic"))
