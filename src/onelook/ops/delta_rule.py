@@ -1,5 +1,6 @@
 """The Gated DeltaNet in plain PyTorch: all chunks at once, but for a short walk that hands the state on."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ def gated_delta_net(qkv: Tensor, ba: Tensor, weights: DeltaWeights, state: Delta
     _, heads, key_size, value_size = state.recurrent.shape
     memory, tails = (_starting_states(pool, chunks.sources) for pool in state)
     inputs = torch.cat([tails.flatten(0, 1), qkv.float()])
-    mixed = functional.silu(_Convolution.apply(_rows(inputs, chunks.windows), weights.conv))
+    mixed = functional.silu(_convolve(_rows(inputs, chunks.windows), weights.conv))
     key_width = (qkv.shape[1] - heads * value_size) // 2
     q, k, v = mixed.split([key_width, key_width, heads * value_size], dim=2)
     q, k = (_unit_heads(x.unflatten(2, (-1, key_size)), heads).flatten(2) for x in (q, k))
@@ -62,6 +63,9 @@ class _Convolution(torch.autograd.Function):
         for shift, tap in enumerate(context.taps):
             windows[:, shift : shift + size].addcmul_(tap, gradient)
         return windows, None
+
+
+_convolve: Callable[[Tensor, Tensor], Tensor] = _Convolution.apply
 
 
 def _unit_heads(x: Tensor, heads: int) -> Tensor:
