@@ -26,6 +26,8 @@ class Element(Static):
     """What is added to the right operand's values, for an instruction that wants them unsigned."""
     group: int = 0
     """If the instruction's sums have only 16 bits, how many words they run for before they are widened."""
+    block: int = 256
+    """How many words of a projection share a scale. A block of weights has to fit in the first-level cache."""
 
 
 def split(builder: Any, words: Any, kind: Any) -> Any:
@@ -75,7 +77,8 @@ INT16_PORTABLE = Element("int16", 2, functools.partial(_portable, I16))
 INT16_VNNI = Element("int16 (VNNI)", 2, functools.partial(_vnni, "vpdpwssd"))
 INT8_PORTABLE = Element("int8", 4, functools.partial(_portable, I8))
 INT8_VNNI = Element("int8 (VNNI)", 4, functools.partial(_vnni, "vpdpbusd"), offset=128)
-INT8_X86 = Element("int8 (16-bit sums)", 4, _pmaddubsw, offset=128, group=16)
+INT8_X86 = Element("int8 (16-bit sums)", 4, _pmaddubsw, offset=128, group=16, block=64)
+"""Its sums leave room only for coarser steps, and shorter blocks make up for that."""
 INT8_ARM = Element("int8 (dot product)", 4, _sdot)
 
 _VNNI = has("avx512vnni") if has("avx512f") else has("avxvnni")

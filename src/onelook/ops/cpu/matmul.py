@@ -1,7 +1,7 @@
 """The kernels of an integer matrix product: quantizing the tokens, packing the weights, and the loops around a tile.
 
-Tokens are the left operand and weights the right. The depth is cut into blocks of `BLOCK_WORDS`, each with its own
-scales. A token's result is the same sequence of operations wherever it stands, and whichever thread computes it.
+Tokens are the left operand and weights the right. The depth is cut into blocks, each with its own scales. A token's
+result is the same sequence of operations wherever it stands, and whichever thread computes it.
 """
 
 from numba import prange
@@ -16,8 +16,6 @@ from onelook.ops.cpu.tile import FLOAT32_TILE, ROWS, Panel, Tile, multiply
 from onelook.ops.cpu.transpose import SIDE, transpose
 from onelook.ops.cpu.work_queue import next_task, next_tasks
 
-BLOCK_WORDS = 256
-"""A block of one weight panel stays in the first-level cache while many tokens go by."""
 TILES_AT_A_TIME, PANELS_AT_A_TIME = 24, 8
 """A block of these tiles of tokens stays in the second-level cache while these panels go by, and so do their sums."""
 PANELS_A_THREAD = 48
@@ -67,7 +65,7 @@ def _pack_blocks(
     out: Pointer,
     out_stride: int,
 ) -> None:
-    block = BLOCK_WORDS * panel.element.per_word
+    block = panel.element.block * panel.element.per_word
     for start in range(0, len(factors), block):
         size, own = min(block, len(factors) - start), ahead(row(factors, ()), start)
         target = ahead(out, start // block * out_stride)
@@ -204,7 +202,7 @@ def _product(
     whole_end = end - (count - (end - 1) * ROWS <= ROWS // 2)
     prefetch_share = -(-weights.shape[2] // (max(1, whole_end - first) * LINE)) * LINE
     for block in range(blocks):
-        depth, is_last = min(BLOCK_WORDS, words - block * BLOCK_WORDS), block == blocks - 1
+        depth, is_last = min(tile.element.block, words - block * tile.element.block), block == blocks - 1
         for panel in range(panels[0], panels[1]):
             right, upcoming = row(weights, (panel, block)), row(weights, (panel + 1, block))
             if panel + 1 == panels[1]:

@@ -120,7 +120,9 @@ def _turn(steps: str) -> int:
 
 def panel_size(panel: Panel, words: int) -> int:
     """How many 32-bit values an integer panel of that depth takes."""
-    starts = words // panel.element.group if panel.is_left and panel.element.group else 1
+    starts = words // (panel.element.group or words)
+    if not panel.is_left and not panel.has_starts:  # A left panel keeps the line, for what `transpose` spills.
+        starts = 0
     return (words + 1 + starts) * panel.width
 
 

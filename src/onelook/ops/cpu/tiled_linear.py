@@ -18,7 +18,6 @@ from torch.nn import functional
 from onelook.ops.cpu import buffers, matmul
 from onelook.ops.cpu.hardware import LANES
 from onelook.ops.cpu.launch import Array, as_array, workspace
-from onelook.ops.cpu.matmul import BLOCK_WORDS
 from onelook.ops.cpu.quantize import scratch_for, words_for
 from onelook.ops.cpu.simd import LINE
 from onelook.ops.cpu.tile import ROWS, Tile, panel_size
@@ -45,7 +44,7 @@ class TiledLinear:
     def __init__(self, tile: Tile, parts: Sequence[Tensor], bias: Tensor | None, loras: Loras) -> None:
         self.tile, self.sizes, self.inputs = tile, [len(part) for part in parts], parts[0].shape[1]
         self.words = words_for(tile.element, self.inputs)
-        self.blocks, self.depth = -(-self.words // BLOCK_WORDS), min(self.words, BLOCK_WORDS)
+        self.blocks, self.depth = -(-self.words // tile.element.block), min(self.words, tile.element.block)
         biases = (torch.zeros(sum(self.sizes), dtype=torch.float32) if bias is None else bias.float()).split(self.sizes)
         self.biases = [functional.pad(own, (0, -len(own) % LANES)).numpy() for own in biases]
         self.loras = {name: _pack_lora(own) for name, own in loras.items()}
