@@ -69,7 +69,8 @@ def settings_in_force(url):
 
 def batch(url):
     lines = [screen_line(Path(), seed) for seed in range(100, 106)]
-    command = "batch", write_lines(Path("in"), lines * 2), "out", "--url", url, "--api-key", KEY, "--in-flight", 1
+    lines += [line | {"questions": {"q": TOPICS[0].question()}, "expected": {}} for line in lines]
+    command = "batch", write_lines(Path("in"), lines), "out", "--url", url, "--api-key", KEY, "--in-flight", 1
     return {"status": run(*command).exit_code, "encoded": ["vision" in r["x_seconds"] for r in read_lines(Path("out"))]}
 
 
