@@ -66,8 +66,10 @@ def read_preprocessing(folder: Path, vision: VisionConfig) -> Preprocessing:
     size = typed(dict, raw.get("size", {}), where, "size")
     area = {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")}
     fields = area | size | raw
-    limits = {name: fields[name] for name in area if isinstance(fields[name], float) and fields[name].is_integer()}
-    settings = typed(_Settings, fields | {name: int(limit) for name, limit in limits.items()}, where)  # such as 1e6
+    for name in area:
+        if isinstance(limit := fields[name], float) and limit.is_integer():  # typed as 1e6, for example
+            fields[name] = int(limit)
+    settings = typed(_Settings, fields, where)
     if settings.min_pixels > settings.max_pixels:
         refuse(where, [f"the least area ({settings.min_pixels}) is above the greatest ({settings.max_pixels})"])
     return Preprocessing(settings.min_pixels, settings.max_pixels, settings.image_mean, settings.image_std)
