@@ -1,8 +1,10 @@
 """Each tuned kernel against its plain twin."""
 
+import numpy as np
 import pytest
 import torch
 
+from onelook.ops.batch import NO_SLOT, Batch, Run
 from onelook.ops.cpu import hardware, onednn
 from onelook.ops.cpu.backend import CpuOps
 from onelook.ops.cpu.onednn_int8 import OneDnnInt8Linear
@@ -84,6 +86,14 @@ def test_delta_net(ops, key_size, value_size, taps):
     assert_close(ops.delta_net(*inputs, weights, state, batch), PLAIN.delta_net(*inputs, weights, copy, batch))
     assert_close(state.recurrent, copy.recurrent)
     assert torch.equal(state.tails, copy.tails)
+
+
+def test_a_run_that_is_not_finite_leaves_the_next_alone(ops):
+    batch = Batch((Run(3, NO_SLOT, NO_SLOT, np.arange(3), True), Run(3, 0, NO_SLOT, np.arange(3, 6), True)))
+    weights = DeltaWeights(torch.randn(4, 56), -torch.rand(1), torch.randn(1), Norm(torch.ones(16), None, 1e-3))
+    qkvz, state = random(ops, 6, 72), DeltaState(torch.randn(1, 1, 20, 16), torch.randn(1, 3, 56))
+    qkvz[:3] = torch.nan
+    assert ops.delta_net(qkvz, random(ops, 6, 2), weights, state, batch)[3:].isfinite().all()
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])

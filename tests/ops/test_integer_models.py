@@ -3,8 +3,13 @@
 import shutil
 
 import pytest
+import torch
 
 import onelook
+from onelook.checkpoint import open_checkpoint
+from onelook.model.qwen import Model
+from onelook.ops.cpu import buffers
+from onelook.ops.selection import cpu_ops
 from support.checkpoints import TEXT
 from support.edits import LORA, edited_tensors, edited_weights
 from support.oracle import Oracle
@@ -66,3 +71,16 @@ def test_an_answer_is_the_same_to_the_bit_in_any_slices_and_any_company(checkpoi
             together = probabilities(ask(whole, body))
             for name, question in body["questions"].items():
                 assert probabilities(ask(sliced, body | {"questions": {name: question}}))[name] == together[name]
+
+
+def test_image_features_do_not_hold_on_to_a_larger_buffer(checkpoint, monkeypatch):
+    """The cache counts only their own size."""
+    tower, spares = Model(open_checkpoint(checkpoint / "base"), cpu_ops("int16")).vision, buffers._Spares()
+    monkeypatch.setattr(buffers, "LARGE_FLOATS", 1)
+    monkeypatch.setattr(buffers, "_spares", spares)
+    with pytest.raises(StopIteration) as finished:
+        steps = tower.encode(torch.randn(64, 3 * tower.config.patch_size**2), (8, 8), None)
+        while True:
+            next(steps)
+    features = finished.value.value.fill_(1)
+    assert features.untyped_storage().resizable()  # Memory that is on loan from NumPy is not.

@@ -66,7 +66,8 @@ class VisionTower:
             update = block(residual, update, angles, adapter)
         x = self.ops.add_norm(residual, update, self.norm)
         x = x.view(len(x) // self.config.spatial_merge_size**2, -1)
-        return self.down(functional.gelu(self.up(x, adapter)), adapter)
+        # Features are cached, and a product's result may lie in a larger buffer that its backend wants back.
+        return self.down(functional.gelu(self.up(x, adapter)), adapter).clone()
 
     def multiplications(self, patches: int) -> int:
         """Roughly what an image costs."""

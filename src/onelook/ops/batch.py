@@ -20,7 +20,8 @@ class Run(NamedTuple):
     source: int
     """The slot with the recurrent state and convolution tail before the run; `NO_SLOT` at the start of a prompt."""
     target: int
-    """The slot that takes the state after the run; `NO_SLOT` if nothing continues. No other run writes to it."""
+    """The slot that takes the state after the run; `NO_SLOT` if nothing continues. No other run writes to it,
+    and only later runs read it."""
     context: Indexes
     """The key and value rows of every token from the start of the prompt to the end of the run."""
     output: bool

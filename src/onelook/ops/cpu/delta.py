@@ -122,8 +122,9 @@ def _task(
 
     for run in range(len(slots)):
         source, target = slots[run, 0], slots[run, 1]
-        if source == NO_SLOT:
+        if source == NO_SLOT or padded != key_size:  # The padding could still hold another run's NaN.
             _clear(state, strips * padded * LANES)
+        if source == NO_SLOT:
             _clear(window, tail * width)
         else:
             _exchange_state(recurrent[source], tails[source], columns, state, window, False)
