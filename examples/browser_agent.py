@@ -1,6 +1,6 @@
 """An agent that finishes an upload in a real browser, from a random starting screen.
 
-    pip install 'onelook[browser]'
+    pip install ".[browser]"
     playwright install chromium  # unless `chromium` is on the PATH
     python examples/browser_agent.py [SEED]
 

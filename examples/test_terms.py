@@ -1,6 +1,6 @@
 """A Playwright test that waits for what a person would see, here on a page that is only a picture.
 
-pip install 'onelook[browser]' pytest
+pip install ".[browser]" pytest
 playwright install chromium  # unless `chromium` is on the PATH
 pytest examples/test_terms.py
 """

@@ -174,5 +174,5 @@ def test_what_cannot_be_compared_is_refused_before_a_model_loads(options, parity
     with pytest.raises(SetupError, match="float32 reference needs"):
         check_parity(options)
     monkeypatch.setattr("onelook.cli.parity.find_spec", lambda _: None)
-    with pytest.raises(SetupError, match=r"onelook\[parity\]"):
+    with pytest.raises(SetupError, match=r'pip install "\.\[parity\]"'):
         parity()

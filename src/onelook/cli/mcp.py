@@ -21,7 +21,7 @@ def mcp(
 ) -> None:
     """Offer the model as a Model Context Protocol tool, over standard input and output."""
     if find_spec("mcp") is None:
-        raise SetupError("this command needs the MCP SDK: pip install 'onelook[mcp]'")
+        raise SetupError('this command needs the MCP SDK: in your clone of onelook, pip install ".[mcp]"')
     from onelook.mcp import create_server
 
     loading: Future[Decider] = Future()

@@ -27,7 +27,7 @@ def parity(
 ) -> None:
     """Check the answers against Transformers + PEFT, on built-in cases or yours. Fails if they disagree."""
     if not (find_spec("transformers") and find_spec("peft")):
-        raise SetupError("this command needs Transformers and PEFT: pip install 'onelook[parity]'")
+        raise SetupError('this command needs Transformers and PEFT: in your clone of onelook, pip install ".[parity]"')
     requests = dict(read_requests(files, allow_folder or ())) if files else {}
 
     from onelook.measure.parity.check import check_parity

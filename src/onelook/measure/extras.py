@@ -1,4 +1,4 @@
-"""Libraries that only some measurements need."""
+"""Libraries that only some commands need, each of which comes with an extra."""
 
 from importlib import import_module
 
@@ -10,4 +10,5 @@ def import_extra(module: str, extra: str, feature: str) -> None:
     try:
         import_module(module)
     except ImportError:
-        raise SetupError(f"{feature} needs {module.partition('.')[0]}: pip install 'onelook[{extra}]'") from None
+        library = module.partition(".")[0]
+        raise SetupError(f'{feature} needs {library}: in your clone of onelook, pip install ".[{extra}]"') from None

@@ -28,7 +28,7 @@ Say = Callable[[str], None]
 def serve_replicas(fleet: Fleet, model: dict[str, Any], host: str, port: int, settings: Settings, say: Say) -> None:
     """`model` holds arguments of `onelook.load`."""
     if find_spec("ray") is None:
-        raise SetupError("--replicas needs Ray Serve: pip install 'onelook[ray]'")
+        raise SetupError('--replicas needs Ray Serve: in your clone of onelook, pip install ".[ray]"')
     forward_logs_unchanged(with_prefix=settings.log_format == "text")
     model = model | _absolute_paths(model)
     if fleet.address is None:
