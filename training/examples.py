@@ -54,7 +54,7 @@ def facts(screens: list[Screen]) -> Tensor:
 
 
 @dataclass
-class Example:
+class TrainingExample:
     ids: list[int]
     options_at: int
     """Where the fixed text before the options stands. Letters and labels alternate after it."""
@@ -65,7 +65,7 @@ class Example:
         return self.options_at + 2 + 2 * option
 
 
-def example(tokenizer: Tokenizer, screen: Screen, topic: Topic, rng: Random) -> Example:
+def example(tokenizer: Tokenizer, screen: Screen, topic: Topic, rng: Random) -> TrainingExample:
     """A random wording, mostly with the options shuffled, and now and then with some wrong ones left out."""
     truth, labels = topic.truth(screen), list(topic.labels)
     if rng.random() < 0.3:
@@ -76,4 +76,4 @@ def example(tokenizer: Tokenizer, screen: Screen, topic: Topic, rng: Random) -> 
         rng.shuffle(labels)
     ids = tokenizer.encode(prompt(rng.choice(topic.wordings), labels, IMAGE_TOKENS)).ids
     (context,) = tokenizer.encode(CONTEXT).ids
-    return Example(ids, ids.index(context), len(labels), labels.index(truth))
+    return TrainingExample(ids, ids.index(context), len(labels), labels.index(truth))

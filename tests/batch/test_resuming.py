@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from onelook.batch.run import Batch, run_batch
+from onelook.batch.run import BatchRun, run_batch
 from onelook.protocol.calibration import Calibration
 from onelook.protocol.errors import ModelError, SetupError
 from support.batches import ScriptedEngine, read_lines, text_lines, write_lines, write_shot
@@ -191,7 +191,7 @@ def test_the_runs_orders_apply_where_a_line_has_none(tmp_path):
 
 
 def test_two_runs_cannot_write_one_file(files):
-    with Batch(*files), pytest.raises(SetupError, match="another run"), Batch(*files):
+    with BatchRun(*files), pytest.raises(SetupError, match="another run"), BatchRun(*files):
         pass
 
 

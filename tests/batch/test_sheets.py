@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from onelook.batch.run import Batch, run_batch
+from onelook.batch.run import BatchRun, run_batch
 from onelook.measure.evaluation import evaluate
 from onelook.measure.examples import read_examples
 from onelook.protocol.errors import RequestError, SetupError
@@ -214,7 +214,7 @@ def test_a_renamed_column_of_labels_is_not_dropped_in_silence(rows):
 def test_a_sheet_that_cannot_be_read_for_sure_is_refused_and_left_as_it_is(rows, spoil, cause):
     spoil(rows)
     before = SHEET.read_bytes()
-    for command in (Batch("shots", SHEET, QUESTIONS).__enter__, score):  # before any model is loaded
+    for command in (BatchRun("shots", SHEET, QUESTIONS).__enter__, score):  # before any model is loaded
         with pytest.raises(SetupError, match=cause):
             command()
     assert SHEET.read_bytes() == before

@@ -15,7 +15,7 @@ from onelook import SetupError
 from onelook.cli.app import app
 from onelook.cli.options import ModelOptions
 from onelook.server.listen import open_port
-from onelook.server.settings import Settings
+from onelook.server.settings import ServerSettings
 from support.bodies import body
 from support.servers import PATIENCE, head, wait_until
 
@@ -58,7 +58,7 @@ def test_variables_set_the_server_and_flags_win(started):
     variables = {"HOST": "0.0.0.0", "PORT": "81", "NO_AUTH": "true", "CACHE_SIZE": "1GB", "LOG_LEVEL": "WARNING"}
     found = started("--port", "82", **{f"ONELOOK_{name}": value for name, value in variables.items()})
     assert (found.host, found.port, found.options["cache_size"]) == ("0.0.0.0", 82, 10**9)
-    assert found.settings == Settings(no_auth=True, log_level="warning")
+    assert found.settings == ServerSettings(no_auth=True, log_level="warning")
     assert [started(ONELOOK_PORT=port).port for port in ("81", "tcp://10.0.0.7:80")] == [81, 8000]
 
 
@@ -75,7 +75,7 @@ def test_a_size_needs_a_unit(size):
 
 def test_a_taken_port_is_reported_in_plain_words():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SetupError, match="another program is using"):
-        open_port(*taken.getsockname(), Settings())
+        open_port(*taken.getsockname(), ServerSettings())
 
 
 def test_json_logs_hold_a_failure_to_start_too():

@@ -5,7 +5,7 @@ import pytest
 import onelook
 from onelook.server.app import create_app
 from onelook.server.listen import open_port, running, url_of
-from onelook.server.settings import Settings
+from onelook.server.settings import ServerSettings
 
 
 @pytest.fixture(scope="session")
@@ -22,12 +22,12 @@ def serving(engine, settings):
 
 @pytest.fixture(scope="session")
 def demo_url(demo_engine):
-    with serving(demo_engine, Settings()) as url:
+    with serving(demo_engine, ServerSettings()) as url:
         yield url
 
 
 @pytest.fixture
 def locked_url(demo_engine):
     """A server whose key is "sesame"."""
-    with serving(demo_engine, Settings(api_keys=("sesame",))) as url:
+    with serving(demo_engine, ServerSettings(api_keys=("sesame",))) as url:
         yield url

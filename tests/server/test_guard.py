@@ -4,7 +4,7 @@ import pytest
 
 from onelook import SetupError
 from onelook.server.listen import open_port
-from onelook.server.settings import Settings
+from onelook.server.settings import ServerSettings
 from support.bodies import body
 from support.servers import connect, head, serving, url
 
@@ -76,8 +76,8 @@ def test_listening_for_other_machines_needs_a_key_or_an_opt_out(host, monkeypatc
 
     monkeypatch.setattr(socket, "create_server", create_server)
     with pytest.raises(SetupError, match="set --api-key"):
-        open_port(host, 0, Settings())
-    for settings in (Settings(api_keys=("k",)), Settings(no_auth=True)):
+        open_port(host, 0, ServerSettings())
+    for settings in (ServerSettings(api_keys=("k",)), ServerSettings(no_auth=True)):
         with pytest.raises(SetupError, match="cannot listen"):
             open_port(host, 0, settings)
 
@@ -88,4 +88,4 @@ def test_listening_for_other_machines_needs_a_key_or_an_opt_out(host, monkeypatc
 )
 def test_a_key_that_cannot_work_is_refused(settings):
     with pytest.raises(SetupError, match="API key"):
-        Settings(**settings)
+        ServerSettings(**settings)

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from onelook.server.app import attach_engine, create_app
 from onelook.server.listen import open_port, running, url_of
-from onelook.server.settings import Settings
+from onelook.server.settings import ServerSettings
 from onelook.server.speed import describe_speed
 from support.bodies import CHECK, body, screenshot_body
 from support.servers import load, serving, wait_until
@@ -35,7 +35,7 @@ def test_health_answers_while_the_model_is_busy(server, engine, brake, threads):
 
 
 def test_while_the_model_loads_the_pages_are_served_and_everything_else_says_to_wait(engine):
-    settings, app = Settings(), create_app(None)
+    settings, app = ServerSettings(), create_app(None)
     with (
         open_port("127.0.0.1", 0, settings) as listener,
         running(app, listener, settings),
@@ -168,7 +168,7 @@ def test_the_description_is_whole_and_its_examples_work(server, path):
 
 
 def test_the_app_works_under_a_path_prefix(engine):
-    settings, outer = Settings(api_keys=("k",)), FastAPI()
+    settings, outer = ServerSettings(api_keys=("k",)), FastAPI()
     outer.mount("/agents", create_app(engine, settings))
     with (
         open_port("127.0.0.1", 0, settings) as listener,

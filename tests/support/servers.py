@@ -13,7 +13,7 @@ import onelook
 from onelook.model.qwen import Model
 from onelook.server.app import create_app
 from onelook.server.listen import open_port, running, url_of
-from onelook.server.settings import Settings
+from onelook.server.settings import ServerSettings
 
 PATIENCE = 60  # seconds after which a test gives up; none is meant to come near it
 
@@ -25,7 +25,7 @@ def load(checkpoint, **options):
 @contextmanager
 def serving(engine, api_key=None, **settings):
     """Yields a client whose `base_url` is a new server on this engine."""
-    settings = Settings(**({"api_keys": (api_key,)} if api_key else {}) | settings)
+    settings = ServerSettings(**({"api_keys": (api_key,)} if api_key else {}) | settings)
     with (
         open_port("127.0.0.1", 0, settings) as listener,
         running(create_app(engine, settings), listener, settings),

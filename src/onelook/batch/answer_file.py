@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 from onelook.batch import records
 from onelook.batch.files import replacing
 from onelook.batch.identity import ModelIdentity, RunningModel
-from onelook.batch.items import Item, Source, dump_questions, relative_name
+from onelook.batch.items import Item, RequestSource, dump_questions, relative_name
 from onelook.batch.window import Result
 from onelook.protocol.answers import Response
 from onelook.protocol.errors import SetupError
@@ -28,7 +28,7 @@ class AnswerFile:
     takes their id, because the sheet keeps their rows.
     """
 
-    def __init__(self, path: Path, source: Source, for_sheet: bool = False) -> None:
+    def __init__(self, path: Path, source: RequestSource, for_sheet: bool = False) -> None:
         self.path, self._unused, self._for_sheet = path, unused_path(path), for_sheet
         self._models: list[ModelIdentity | str] = []
         self._lines: list[tuple[str, Any, int]] = []

@@ -38,7 +38,7 @@ class Item:
 Entry = tuple[Item, Request | RequestError]
 
 
-class Source(Protocol):
+class RequestSource(Protocol):
     """Where a batch's requests come from. Each iteration reads them from the disk again."""
 
     @property

@@ -8,9 +8,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from onelook.batch import released
+from onelook.batch import format_1
 from onelook.batch.identity import ModelIdentity
-from onelook.batch.items import Item, Source
+from onelook.batch.items import Item, RequestSource
 from onelook.batch.window import Result
 from onelook.protocol.answers import Answer, Response
 from onelook.protocol.errors import RequestError, SetupError
@@ -59,18 +59,18 @@ def holds_answers(path: Path) -> bool:
         return re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"x_origin"', file.read(64)) is not None
 
 
-def read_records(path: Path, source: Source | None = None) -> Iterator[Record]:
+def read_records(path: Path, source: RequestSource | None = None) -> Iterator[Record]:
     """Every whole line. `source` is needed only for answers in format 1, which do not identify their requests."""
     if not path.exists():
         return
     if not path.is_file():
         raise SetupError(f"{path} is not a regular file, which a later run could resume")
-    released_keys, offset = released.ReleasedKeys(source), 0
+    format_1_keys, offset = format_1.Format1Keys(source), 0
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
                 if line.strip():
-                    yield _parse(json.loads(line), offset, path, released_keys)
+                    yield _parse(json.loads(line), offset, path, format_1_keys)
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 if not _is_torn(line):
                     problem = f"is damaged at line {number}" if offset else "was not written by onelook batch"
@@ -84,10 +84,10 @@ def _is_torn(line: bytes) -> bool:
     return not line.endswith(b"\n") and (start.startswith(_START) or _START.startswith(start))
 
 
-def _parse(fields: dict[str, Any], offset: int, path: Path, released_keys: released.ReleasedKeys) -> Record:
+def _parse(fields: dict[str, Any], offset: int, path: Path, format_1_keys: format_1.Format1Keys) -> Record:
     model: ModelIdentity | str
-    if old := released.ORIGIN.fullmatch(fields["x_origin"]):
-        key, model = released_keys.key(old[1], old[3], fields["x_index"]), old[2]
+    if old := format_1.ORIGIN.fullmatch(fields["x_origin"]):
+        key, model = format_1_keys.key(old[1], old[3], fields["x_index"]), old[2]
         if key is None:
             raise SetupError(
                 f"{path} was written by onelook 0.1.0, which tied answers to the whole of their input. Run "

@@ -12,7 +12,7 @@ from onelook.batch import IN_FLIGHT
 from onelook.batch.answer_file import AnswerFile
 from onelook.batch.files import locked
 from onelook.batch.identity import RunningModel
-from onelook.batch.items import Failure, Item, Source, dump_questions, some
+from onelook.batch.items import Failure, Item, RequestSource, dump_questions, some
 from onelook.batch.request_file import RequestFile
 from onelook.batch.screenshots import IMAGE_SUFFIXES, Questions, Screenshots
 from onelook.batch.sheet import answers_path, is_sheet
@@ -60,11 +60,11 @@ def run_batch(
 ) -> BatchResult:
     """What `onelook batch` does. `source` is a file of requests or, with `questions`, folders and screenshots."""
     callbacks = Callbacks(progress) if progress else Callbacks()
-    with Batch(source, output, questions, allowed, callbacks) as batch:
+    with BatchRun(source, output, questions, allowed, callbacks) as batch:
         return batch.run(engine, orders, in_flight)
 
 
-class Batch:
+class BatchRun:
     """Entering it locks the output and makes every check that needs no model, so that loading one is not in vain."""
 
     def __init__(
@@ -149,7 +149,7 @@ class Batch:
             raise SetupError(f"{self._source.name} changed during the run. Every finished answer is kept: run again")
         return errors
 
-    def _open(self, paths: list[Path], questions: Questions | None, allowed: list[Path]) -> Source:
+    def _open(self, paths: list[Path], questions: Questions | None, allowed: list[Path]) -> RequestSource:
         has_images = any(path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES for path in paths)
         if questions is None:
             if has_images:

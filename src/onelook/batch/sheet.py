@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onelook.batch.answer_file import unused_path
-from onelook.batch.items import Item, Source
+from onelook.batch.items import Item, RequestSource
 from onelook.batch.labels import SEPARATOR, outcome_names, read_cell, read_expected
 from onelook.batch.records import Record, holds_answers, read_records
 from onelook.batch.table import KEY_COLUMNS, Table, plain_title, read_table
@@ -177,7 +177,7 @@ def record_name(record: Record) -> str:
     return _comparable(row_name(record.id, record.key))
 
 
-def all_records(answers: Path, source: Source | None = None) -> list[Record]:
+def all_records(answers: Path, source: RequestSource | None = None) -> list[Record]:
     """The earlier answers, and then the present ones, which therefore win in a dictionary."""
     return [*read_records(unused_path(answers)), *read_records(answers, source)]
 

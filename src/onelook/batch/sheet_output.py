@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 
 from onelook.batch.identity import RunningModel
-from onelook.batch.items import Item, Source, subject_of
+from onelook.batch.items import Item, RequestSource, subject_of
 from onelook.batch.records import Record, holds_answers, read_records
 from onelook.batch.screenshots import Screenshots
 from onelook.batch.sheet import Sheet, all_records, answers_path, check_names, find_answers, item_name, record_name
@@ -15,7 +15,7 @@ from onelook.batch.sheet import Sheet, all_records, answers_path, check_names, f
 class SheetOutput:
     """Creating it checks that the run would overwrite nothing that the user typed."""
 
-    def __init__(self, path: Path, source: Source, items: Sequence[Item]) -> None:
+    def __init__(self, path: Path, source: RequestSource, items: Sequence[Item]) -> None:
         self._path, self._answers, self._by_file = path, answers_path(path), isinstance(source, Screenshots)
         check_names(items)
         if holds_answers(path) and not self._answers.exists():

@@ -10,14 +10,14 @@ from typing import Any
 from playwright.sync_api import TimeoutError as PlaywrightTimeoutError
 
 from onelook.browser.labels import label_controls
-from onelook.browser.tree import CUA_ROLES, Node, add_children, remove_passwords
+from onelook.browser.tree import CUA_ROLES, AriaNode, add_children, remove_passwords
 
 _MOST_READINGS, _SETTLE_MILLISECONDS = 4, 150
 _INSPECT_FRAME = files(__package__).joinpath("inspect_frame.js").read_text("utf-8")
 
 
 @dataclass(frozen=True)
-class Element:
+class PageElement:
     role: str
     label: str
     action: str
@@ -29,13 +29,13 @@ async def result_of(call: Any) -> Any:
     return await call if inspect.isawaitable(call) else call
 
 
-async def find_elements(page: Any, within: Any, taken: Sequence[str]) -> list[Element]:
+async def find_elements(page: Any, within: Any, taken: Sequence[str]) -> list[PageElement]:
     """The controls under the locator `within`, in reading order. None gets a label that is `taken`."""
     await result_of(page.wait_for_load_state("domcontentloaded"))  # the last click may have opened another page
     root, reached = await _settled_tree(page, within)
     controls = [node for node in root.walk() if node in reached]
     return [
-        Element(
+        PageElement(
             role=CUA_ROLES.get(control.role, "Button"),
             label=label,
             action=_action(control, reached[control]["editable"]),
@@ -45,7 +45,7 @@ async def find_elements(page: Any, within: Any, taken: Sequence[str]) -> list[El
     ]
 
 
-async def _settled_tree(page: Any, within: Any) -> tuple[Node, dict[Node, dict[str, Any]]]:
+async def _settled_tree(page: Any, within: Any) -> tuple[AriaNode, dict[AriaNode, dict[str, Any]]]:
     """The tree, and the controls in it that a click would reach.
 
     A control that is moving, as in a dialog that slides in, is no longer where the tree says and would be missed. So
@@ -60,12 +60,12 @@ async def _settled_tree(page: Any, within: Any) -> tuple[Node, dict[Node, dict[s
     return root, reached
 
 
-def _places(root: Node) -> list[object]:
+def _places(root: AriaNode) -> list[object]:
     return [(node.ref, node.box) for node in root.walk() if node.is_control]
 
 
-async def _tree(page: Any, within: Any) -> Node:
-    root = Node("root", "", None)
+async def _tree(page: Any, within: Any) -> AriaNode:
+    root = AriaNode("root", "", None)
     add_children(root, await _snapshot(page, within))
     return root
 
@@ -81,13 +81,13 @@ async def _snapshot(page: Any, within: Any) -> Any:
     return await result_of(within.aria_snapshot_json(mode="ai", boxes=True))
 
 
-async def _reachable(page: Any, frame: Node, anchor: Any) -> dict[Node, dict[str, Any]]:
+async def _reachable(page: Any, frame: AriaNode, anchor: Any) -> dict[AriaNode, dict[str, Any]]:
     """Ask the frame that `anchor` is in, and then its visible frames. It also takes passwords out of their names."""
     nodes = list(frame.walk(into_frames=False))[1:]
     asked = [node for node in nodes if node.is_control or (node.role == "iframe" and node.ref and node.children)]
     found = await result_of(anchor.evaluate(_INSPECT_FRAME, [node.box for node in asked]))
     remove_passwords(nodes, found["passwords"])
-    reached: dict[Node, dict[str, Any]] = {}
+    reached: dict[AriaNode, dict[str, Any]] = {}
     for node, reach in zip(asked, found["reach"], strict=True):
         if node.role != "iframe":
             reached |= {node: reach} if reach else {}
@@ -98,7 +98,7 @@ async def _reachable(page: Any, frame: Node, anchor: Any) -> dict[Node, dict[str
     return reached
 
 
-def _action(control: Node, editable: bool) -> str:
+def _action(control: AriaNode, editable: bool) -> str:
     if editable:
         return "fill"
     if control.role in ("checkbox", "switch", "radio") and not control.checked:

@@ -3,20 +3,20 @@
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
 
-from onelook.browser.tree import Node
+from onelook.browser.tree import AriaNode
 from onelook.protocol.image import REFERENCE
 
 _LONGEST_NAME, _LONGEST_CONTEXT = 100, 60
 
 
-def label_controls(root: Node, controls: Sequence[Node], taken: Sequence[str] = ()) -> list[str]:
+def label_controls(root: AriaNode, controls: Sequence[AriaNode], taken: Sequence[str] = ()) -> list[str]:
     """Controls with equal names get their row or section in brackets, and a number if even that is equal."""
     names = {control: _text(control, _LONGEST_NAME) for control in controls}
     groups = defaultdict(list)
     for control, name in names.items():
         groups[name].append(control)
     headings = _headings_above(root)
-    contexts: dict[Node, list[str]] = {control: [] for control in controls}
+    contexts: dict[AriaNode, list[str]] = {control: [] for control in controls}
     for name, group in groups.items():
         if len(group) == 1 and name:
             continue
@@ -36,9 +36,9 @@ def label_controls(root: Node, controls: Sequence[Node], taken: Sequence[str] = 
 
 
 def _tell_apart(
-    group: list[Node],
-    candidates: dict[Node, tuple[str, str, str]],
-    contexts: dict[Node, list[str]],
+    group: list[AriaNode],
+    candidates: dict[AriaNode, tuple[str, str, str]],
+    contexts: dict[AriaNode, list[str]],
     level: int,
     needs_one: bool,
 ) -> None:
@@ -55,7 +55,7 @@ def _tell_apart(
         _tell_apart(part, candidates, contexts, level + 1, needs_one and not context)
 
 
-def _row(control: Node, members_under: Counter[Node], repeated: Container[str]) -> str:
+def _row(control: AriaNode, members_under: Counter[AriaNode], repeated: Container[str]) -> str:
     """The text of the nearest row, card or list item: an ancestor that holds no other control of this name."""
     for ancestor in control.ancestors():
         if members_under[ancestor] > 1:
@@ -65,11 +65,11 @@ def _row(control: Node, members_under: Counter[Node], repeated: Container[str]) 
     return ""
 
 
-def _section(control: Node) -> str:
+def _section(control: AriaNode) -> str:
     return next((_clean(each.name, _LONGEST_CONTEXT) for each in control.ancestors() if each.name), "")
 
 
-def _headings_above(root: Node) -> dict[Node, str]:
+def _headings_above(root: AriaNode) -> dict[AriaNode, str]:
     headings, latest = {}, ""
     for node in root.walk():
         if node.role == "heading":
@@ -78,7 +78,7 @@ def _headings_above(root: Node) -> dict[Node, str]:
     return headings
 
 
-def _text(node: Node, longest: int, without: Container[str] = ()) -> str:
+def _text(node: AriaNode, longest: int, without: Container[str] = ()) -> str:
     """The node's name or, if it has none, the start of the text inside it."""
     text = ""
     for piece in _pieces(node):
@@ -89,7 +89,7 @@ def _text(node: Node, longest: int, without: Container[str] = ()) -> str:
     return _clean(text, longest)
 
 
-def _pieces(node: Node) -> Iterator[str]:
+def _pieces(node: AriaNode) -> Iterator[str]:
     if node.name.strip():
         yield node.name
     elif node.role != "combobox":  # its children are all the values that it could have

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from playwright import async_api, sync_api
 
-from onelook.browser.elements import Element, find_elements, result_of
+from onelook.browser.elements import PageElement, find_elements, result_of
 from onelook.protocol.answers import Response
 from onelook.protocol.decider import Decider
 from onelook.protocol.errors import OnelookError, RequestError, SetupError
@@ -177,7 +177,7 @@ class _Page:
             _locator=self.page.locator(element.selector) if element else None,
         )
 
-    def _question(self, goal: str, elements: list[Element], others: Sequence[str]) -> tuple[Choice, CuaForm]:
+    def _question(self, goal: str, elements: list[PageElement], others: Sequence[str]) -> tuple[Choice, CuaForm]:
         """Cua's prompt reads an element from the form. Other prompts have no such form, and read its description."""
         criteria: dict[str, str | None] = dict.fromkeys([*(element.label for element in elements), *others])
         options = {}

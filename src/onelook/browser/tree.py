@@ -28,13 +28,13 @@ _FIELDS = ("textbox", "searchbox", "spinbutton", "combobox", "slider")
 
 
 @dataclass(eq=False)
-class Node:
+class AriaNode:
     """An element, or a run of text. A field's value is never read into one."""
 
     role: str
     name: str
-    parent: "Node | None"
-    children: list["Node"] = field(default_factory=list)
+    parent: "AriaNode | None"
+    children: list["AriaNode"] = field(default_factory=list)
     ref: str | None = None
     """Playwright's handle on the element. One that is not drawn, or ignores the pointer, has none."""
     box: dict[str, float] | None = None
@@ -42,7 +42,7 @@ class Node:
     enabled: bool = True
     looks_clickable: bool = False
 
-    def walk(self, into_frames: bool = True) -> Iterator["Node"]:
+    def walk(self, into_frames: bool = True) -> Iterator["AriaNode"]:
         """This node and those under it, in reading order."""
         stack = [self]
         while stack:
@@ -50,7 +50,7 @@ class Node:
             if into_frames or node.role != "iframe" or node is self:
                 stack += reversed(node.children)
 
-    def ancestors(self) -> Iterator["Node"]:
+    def ancestors(self) -> Iterator["AriaNode"]:
         node = self
         while node.parent:
             yield (node := node.parent)
@@ -65,14 +65,14 @@ class Node:
         return self.looks_clickable and not any(node.role in CUA_ROLES for node in self.walk())
 
 
-def add_children(parent: Node, snapshot: Iterable[dict[str, Any] | str]) -> None:
+def add_children(parent: AriaNode, snapshot: Iterable[dict[str, Any] | str]) -> None:
     for entry in snapshot:
         if isinstance(entry, str):
-            parent.children.append(Node("text", entry, parent))
+            parent.children.append(AriaNode("text", entry, parent))
             continue
         role, name = entry["role"], entry.get("name") or entry.get("placeholder", "")
         is_summary = role == "generic" and bool(name) and parent.role == "group"  # of a <details>
-        node = Node(
+        node = AriaNode(
             role,
             name,
             parent,
@@ -87,7 +87,7 @@ def add_children(parent: Node, snapshot: Iterable[dict[str, Any] | str]) -> None
         add_children(node, [each for each in inside if each and not (role in _FIELDS and isinstance(each, str))])
 
 
-def remove_passwords(nodes: Iterable[Node], passwords: Iterable[str]) -> None:
+def remove_passwords(nodes: Iterable[AriaNode], passwords: Iterable[str]) -> None:
     """An element that is labelled by a field, or contains one, has the field's value in its accessible name.
 
     A very short password is removed only where it stands as a word, or it would eat letters of every label.

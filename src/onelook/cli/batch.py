@@ -41,12 +41,12 @@ def batch(
     in_flight: InFlightFlag = IN_FLIGHT,
 ) -> None:
     """Answer a folder of screenshots or a file of requests. A rerun asks only what is new, changed or unfinished."""
-    from onelook.batch.run import Batch
+    from onelook.batch.run import BatchRun
 
     asked = _questions(questions, ask or [], option or [], level or [])
     with (
         showing_progress() as callbacks,
-        Batch(sources, output, asked, allow_folder or [], callbacks) as prepared,
+        BatchRun(sources, output, asked, allow_folder or [], callbacks) as prepared,
         Asking(options, url, api_key, orders, in_flight).open() as engine,
     ):
         result = prepared.run(engine, orders, in_flight)

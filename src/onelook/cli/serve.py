@@ -12,7 +12,7 @@ from onelook.cli.terminal import say
 from onelook.protocol.errors import OnelookError, SetupError
 from onelook.protocol.limits import MAX_BODY_BYTES
 from onelook.server.plumbing.logs import start_log
-from onelook.server.settings import DEFAULT_MAX_WAITING, DEFAULT_UPLOAD_SECONDS, LogFormat, LogLevel, Settings
+from onelook.server.settings import DEFAULT_MAX_WAITING, DEFAULT_UPLOAD_SECONDS, LogFormat, LogLevel, ServerSettings
 
 _DEFAULT_PORT = 8000
 _log = logging.getLogger("onelook.server")
@@ -82,7 +82,7 @@ def serve(
     from onelook.server.ray_app.launch import serve_replicas
     from onelook.server.ray_app.placement import Fleet
 
-    settings = Settings(
+    settings = ServerSettings(
         api_keys=tuple(key.strip() for key in api_key or ()),
         no_auth=no_auth,
         max_body_bytes=max_body_size or MAX_BODY_BYTES,

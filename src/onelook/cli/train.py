@@ -14,7 +14,7 @@ from onelook.protocol.errors import OnelookError, SetupError
 from onelook.train.settings import ALPHA, RANK, Settings
 
 if TYPE_CHECKING:
-    from onelook.train.steps import Score
+    from onelook.train.steps import HeldOutScore
 
 _ONLY_FOR_ANSWERING = frozenset({"calibration", "reference", "max_request_tokens"})
 
@@ -52,7 +52,7 @@ def train(
     from onelook.train import training
 
     try:
-        scores = training.train(found, out, options, settings, _Report())
+        scores = training.train(found, out, options, settings, _TerminalReporter())
     except KeyboardInterrupt:
         say("Stopped. Run the same command again to resume.")
         raise
@@ -63,7 +63,7 @@ def train(
     print(printable(f"Kept epoch {best} in {out}. Use it with --adapter {out}"))
 
 
-def _advice(scores: list["Score"], settings: Settings) -> str:
+def _advice(scores: list["HeldOutScore"], settings: Settings) -> str:
     before, last = scores[0], scores[-1]
     if before.right == before.questions:
         return "The model already answers all of them rightly: label screens that it gets wrong."
@@ -73,7 +73,7 @@ def _advice(scores: list["Score"], settings: Settings) -> str:
     return f"Training changed little: try {higher} or more --epochs, or label more screens."
 
 
-class _Report:
+class _TerminalReporter:
     """The figures go to stdout, and all else to stderr."""
 
     def note(self, text: str) -> None:
@@ -86,7 +86,7 @@ class _Report:
             shown.progress(done, total)
             yield lambda: shown.progress(next(counts), total)
 
-    def score(self, epoch: int, score: "Score") -> None:
+    def score(self, epoch: int, score: "HeldOutScore") -> None:
         when = f"Epoch {epoch}" if epoch else "Before"
         right = f"{score.right / score.questions:6.1%} right ({score.right:,} of {score.questions:,} held out)"
         print(f"{when:<9}{right}, log loss {score.log_loss:.3f}", flush=True)

@@ -16,7 +16,7 @@ from onelook.prompt.images import Picture
 
 
 @dataclass
-class _Progress:
+class _JobState:
     logits: list[Logits] = field(default_factory=list)
     """Of this round's prompts so far."""
     generated: list[int] = field(default_factory=list)
@@ -31,7 +31,7 @@ class PlainRunner:
     def __init__(self, model: Model, slice_tokens: int) -> None:
         self.model, self.slice_tokens = model, slice_tokens
         self.stats = ModelStats()
-        self._jobs: dict[Job[Any], _Progress] = {}
+        self._jobs: dict[Job[Any], _JobState] = {}
 
     @property
     def has_work(self) -> bool:
@@ -44,7 +44,7 @@ class PlainRunner:
         """Nothing starts early."""
 
     def admit(self, job: Job[Any]) -> None:
-        progress = self._jobs.setdefault(job, _Progress())
+        progress = self._jobs.setdefault(job, _JobState())
         progress.logits, progress.runnable = [], True
         if job.next_token is not None:
             progress.generated.append(job.next_token)

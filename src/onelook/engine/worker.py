@@ -21,10 +21,10 @@ from onelook.prompt.prompts import Decode
 from onelook.protocol.errors import OnelookError
 
 T = TypeVar("T")
-Step = TypeVar("Step")
+StepT = TypeVar("StepT")
 
 
-class Runner(Protocol[Step]):
+class Runner(Protocol[StepT]):
     """Computes jobs' prompts: `Scheduler`, or `PlainRunner` on the plain path. Only the model's thread calls it."""
 
     model: Model
@@ -45,10 +45,10 @@ class Runner(Protocol[Step]):
     def remove(self, job: Job[Any]) -> None:
         """Let go of a job that has ended, whether or not it was ever admitted."""
 
-    def schedule(self) -> Step | None:
+    def schedule(self) -> StepT | None:
         """Choose a bounded piece of work, or None if nothing needs computing."""
 
-    def run(self, step: Step, between_layers: Callable[[], None], /) -> None:
+    def run(self, step: StepT, between_layers: Callable[[], None], /) -> None:
         """Compute it. A failure fails no job but the one that caused it. `between_layers` may raise to stop it."""
 
     def finish(self) -> list[tuple[Job[Any], list[Logits]]]:

@@ -86,9 +86,9 @@ class Decode:
     token: int
 
 
-Step = Ask | Prefill | Decode
+PlanStep = Ask | Prefill | Decode
 Result = TypeVar("Result")
-Plan = Generator[Step, list[Logits], Result]
+Plan = Generator[PlanStep, list[Logits], Result]
 """A request's work. It yields a step, is sent one row of logits for each prompt or token, and returns its result."""
 
 

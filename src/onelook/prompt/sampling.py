@@ -14,7 +14,7 @@ _COLDEST = 1e-5
 _BLOCK = 512
 """A draw first picks a block of this many tokens by its summed weight, and then a token within that block."""
 
-Weights = NDArray[np.float32]
+TokenWeights = NDArray[np.float32]
 
 
 class Sampler:
@@ -55,7 +55,7 @@ class Sampler:
         logits[generated] -= sampling.presence_penalty + sampling.frequency_penalty * counts
         return logits
 
-    def _weights(self, shifted: Logits) -> Weights:
+    def _weights(self, shifted: Logits) -> TokenWeights:
         """Turn logits whose largest is 0 into each token's probability relative to the likeliest's, in place."""
         sampling, weights = self._sampling, shifted
         weights /= sampling.temperature
@@ -68,12 +68,12 @@ class Sampler:
             weights *= weights >= sampling.min_p
         return weights
 
-    def _draw(self, weights: Weights) -> int:
+    def _draw(self, weights: TokenWeights) -> int:
         totals = weights.cumsum(dtype=np.float64)
         return int(totals.searchsorted((1 - self._random.random()) * totals[-1]))
 
 
-def _least_in_nucleus(weights: Weights, top_p: float) -> float:
+def _least_in_nucleus(weights: TokenWeights, top_p: float) -> float:
     """The nucleus is the fewest tokens that hold `top_p` of the weight, and any that tie with the last of them."""
     total = float(weights.sum())
     floor = min(1, (1 - top_p) * total / len(weights))  # all below it together weigh less than what is cut off

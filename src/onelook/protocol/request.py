@@ -19,7 +19,7 @@ MaxPixels = Annotated[StrictInt, Field(ge=MIN_MAX_PIXELS)]
 Orders = Annotated[StrictInt, Field(ge=1, le=MAX_OPTIONS)]
 
 
-class _Settings(Schema):
+class _RequestSettings(Schema):
     max_pixels: MaxPixels | None
     orders: Orders | None
 
@@ -50,7 +50,7 @@ class Request:
         """A copy with the settings that are given, once they have been checked."""
         if max_pixels is None and orders is None:
             return self
-        _Settings(max_pixels=max_pixels, orders=orders)
+        _RequestSettings(max_pixels=max_pixels, orders=orders)
         return replace(self, max_pixels=max_pixels or self.max_pixels, orders=orders or self.orders)
 
 

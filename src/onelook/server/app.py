@@ -20,7 +20,7 @@ from onelook.server.plumbing.openapi import complete_description
 from onelook.server.plumbing.service import Service
 from onelook.server.plumbing.tracing import Tracing, route_path
 from onelook.server.routes import chat, cua, decisions, status, systemone
-from onelook.server.settings import Settings
+from onelook.server.settings import ServerSettings
 
 if TYPE_CHECKING:
     from onelook.engine.engine import Engine
@@ -28,9 +28,9 @@ if TYPE_CHECKING:
 ROUTERS = (systemone.router, cua.router, decisions.router, chat.router, status.router)
 
 
-def create_app(engine: "Engine | None", settings: Settings | None = None) -> FastAPI:
+def create_app(engine: "Engine | None", settings: ServerSettings | None = None) -> FastAPI:
     """Without an engine, the app serves its pages and answers 503 until `attach_engine`. It never closes the engine."""
-    settings = settings or Settings()
+    settings = settings or ServerSettings()
     app = FastAPI(
         title="onelook",
         summary=onelook.__doc__,

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from onelook.protocol.errors import SetupError
-from onelook.server.settings import Settings
+from onelook.server.settings import ServerSettings
 
 _BACKLOG = 2048
 # Windows numbers its socket errors from 10,000, and Python has no text for those.
@@ -25,7 +25,7 @@ _CAUSES = {
 }
 
 
-def open_port(host: str, port: int, settings: Settings) -> socket.socket:
+def open_port(host: str, port: int, settings: ServerSettings) -> socket.socket:
     """Listen before the model loads, so that a taken port or an unsafe host is reported at once."""
     try:
         found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
@@ -60,7 +60,7 @@ def ready_message(url: str) -> str:
 
 
 @contextmanager
-def running(app: ASGIApp, listener: socket.socket, settings: Settings) -> Iterator[Callable[[], None]]:
+def running(app: ASGIApp, listener: socket.socket, settings: ServerSettings) -> Iterator[Callable[[], None]]:
     """Serve on a thread for the length of the block. Its end closes the listener and waits for accepted requests.
 
     Yields a function that blocks for as long as the server runs, and that a signal can interrupt.
@@ -85,7 +85,7 @@ def running(app: ASGIApp, listener: socket.socket, settings: Settings) -> Iterat
         wait()
 
 
-def _server(app: ASGIApp, settings: Settings) -> uvicorn.Server:
+def _server(app: ASGIApp, settings: ServerSettings) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         loop="asyncio",

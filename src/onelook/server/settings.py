@@ -13,7 +13,7 @@ LogFormat = Literal["text", "json"]
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     """Each of `api_keys` admits one tenant. `no_auth` lets programs reach a server without keys under any host name."""
 
     api_keys: tuple[str, ...] = field(default=(), repr=False)

@@ -11,14 +11,16 @@ from typing import TYPE_CHECKING
 from onelook.protocol.errors import SetupError
 from onelook.server.app import attach_engine, create_app
 from onelook.server.listen import open_port, ready_message, running, url_of
-from onelook.server.settings import Settings
+from onelook.server.settings import ServerSettings
 from onelook.server.speed import report_speed
 
 if TYPE_CHECKING:
     from onelook.engine.engine import Engine
 
 
-def serve(load: Callable[[], "Engine"], host: str, port: int, settings: Settings, say: Callable[[str], None]) -> None:
+def serve(
+    load: Callable[[], "Engine"], host: str, port: int, settings: ServerSettings, say: Callable[[str], None]
+) -> None:
     """Serve until SIGTERM or Ctrl-C, then finish the requests that were accepted. A second signal ends it at once."""
     app = create_app(None, settings)
     # A container's first process ignores a signal that it has no handler for, and loading cannot be interrupted.

@@ -18,7 +18,7 @@ MAX_GRADIENT_NORM = 1.0
 _LEAST_PROBABILITY = 1e-15
 
 
-class Score(NamedTuple):
+class HeldOutScore(NamedTuple):
     """How the model does on the held-out questions."""
 
     questions: int
@@ -26,7 +26,7 @@ class Score(NamedTuple):
     log_loss: float
     """The mean over the questions."""
 
-    def beats(self, other: "Score") -> bool:
+    def beats(self, other: "HeldOutScore") -> bool:
         """Accuracy comes first, because calibration can mend a log loss afterwards."""
         return math.isfinite(self.log_loss) and (self.right, -self.log_loss) > (other.right, -other.log_loss)
 
@@ -54,7 +54,7 @@ def train_step(
     return True
 
 
-def measure(subjects: Sequence[Subject], reader: Reader, passes: Passes, advance: Callable[[], None]) -> Score:
+def measure(subjects: Sequence[Subject], reader: Reader, passes: Passes, advance: Callable[[], None]) -> HeldOutScore:
     """The questions are asked as they were written, and answered as the engine would answer them."""
     right, losses = 0, []
     for examples, adapter in subjects:
@@ -63,7 +63,7 @@ def measure(subjects: Sequence[Subject], reader: Reader, passes: Passes, advance
                 right += shares.index(max(shares)) in example.labels[name]
                 losses.append(-math.log(sum(shares[i] for i in set(example.labels[name])) + _LEAST_PROBABILITY))
         advance()
-    return Score(len(losses), right, sum(losses) / len(losses))
+    return HeldOutScore(len(losses), right, sum(losses) / len(losses))
 
 
 @torch.no_grad()

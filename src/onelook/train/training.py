@@ -28,13 +28,13 @@ from onelook.train.model import DifferentiableOps, TrainableModel
 from onelook.train.passes import Passes
 from onelook.train.peft_files import adapter_files
 from onelook.train.settings import Settings
-from onelook.train.steps import Score, measure, train_step
+from onelook.train.steps import HeldOutScore, measure, train_step
 
 SAVE_SECONDS = 30
 """A kill loses at most this much work, besides the step that was under way."""
 
 
-class Report(Protocol):
+class Reporter(Protocol):
     """Where training says what it is doing."""
 
     def note(self, text: str) -> None: ...
@@ -42,11 +42,13 @@ class Report(Protocol):
     def progress(self, title: str, done: int, total: int) -> AbstractContextManager[Callable[[], None]]:
         """Yields the call for each further unit that is done."""
 
-    def score(self, epoch: int, score: Score) -> None:
+    def score(self, epoch: int, score: HeldOutScore) -> None:
         """Epoch 0 is the model before training."""
 
 
-def train(labelled: Examples, out: Path, options: LoadOptions, settings: Settings, report: Report) -> list[Score]:
+def train(
+    labelled: Examples, out: Path, options: LoadOptions, settings: Settings, report: Reporter
+) -> list[HeldOutScore]:
     """Returns the held-out scores, from before training on. `out` holds an adapter only if `best_epoch` is not 0."""
     if options.dtype not in ("auto", "float32", "bfloat16"):
         raise SetupError("training runs in auto, float32 or bfloat16; the adapter then serves in any --dtype")
@@ -66,7 +68,7 @@ def train(labelled: Examples, out: Path, options: LoadOptions, settings: Setting
             raise SetupError("training ran out of memory: pass --recompute, or free some and run it again") from error
 
 
-def best_epoch(scores: Sequence[Score]) -> int:
+def best_epoch(scores: Sequence[HeldOutScore]) -> int:
     best = 0
     for epoch, score in enumerate(scores):
         best = epoch if score.beats(scores[best]) else best
@@ -83,7 +85,9 @@ def training_ops(checkpoint: Checkpoint, options: LoadOptions) -> Differentiable
     return DifferentiableOps(plain.device, plain.dtype)
 
 
-def _load(checkpoint: Checkpoint, options: LoadOptions, settings: Settings, dataset: Dataset, report: Report) -> Passes:
+def _load(
+    checkpoint: Checkpoint, options: LoadOptions, settings: Settings, dataset: Dataset, report: Reporter
+) -> Passes:
     ops = training_ops(checkpoint, options)
     adapters = starting_adapters(checkpoint, {subject.adapter for subject in dataset.training}, settings, ops.device)
     trained = sum(matrix.numel() for matrix in parameters(adapters))
@@ -107,21 +111,21 @@ class _Run:
         dataset: Dataset,
         settings: Settings,
         folder: OutFolder,
-        report: Report,
+        report: Reporter,
     ) -> None:
         self.checkpoint, self.reader, self.dataset = checkpoint, reader, dataset
         self.settings, self.folder, self.report = settings, folder, report
         self.passes, self.parameters = passes, parameters(passes.model.adapters)
         self.optimizer = torch.optim.Adam(self.parameters, settings.learning_rate, fused=True)
         self.steps_done = 0
-        self.scores: list[Score] = []
+        self.scores: list[HeldOutScore] = []
         self._saved_at = time.monotonic()
         known = fingerprints(checkpoint, precision="float32", recipe=reader.recipe_name, max_pixels=None)
         self._identity = {"the model": known.model, "the labelled data": dataset.digest} | {
             f"--{name.replace('_', '-')}": value for name, value in asdict(settings).items() if name != "recompute"
         }
 
-    def finish(self) -> list[Score]:
+    def finish(self) -> list[HeldOutScore]:
         if state := self.folder.read_state():
             self._resume(state)
         else:
@@ -184,7 +188,7 @@ class _Run:
         for matrix, saved in zip(self.parameters, state["parameters"], strict=True):
             matrix.detach().copy_(saved)
         self.optimizer.load_state_dict(state["optimizer"])
-        self.steps_done, self.scores = state["steps_done"], [Score(*score) for score in state["scores"]]
+        self.steps_done, self.scores = state["steps_done"], [HeldOutScore(*score) for score in state["scores"]]
         self.report.note(f"Resuming after step {self.steps_done:,} of {self._total_steps:,}")
         for epoch, score in enumerate(self.scores):
             self.report.score(epoch, score)

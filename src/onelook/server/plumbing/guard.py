@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from onelook.server.plumbing.tracing import route_path
-from onelook.server.settings import Settings
+from onelook.server.settings import ServerSettings
 
 _PUBLIC = re.compile(r"/|/health|/openapi\.json|/docs(/.*)?|/static/.*")
 _HOST = re.compile(r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))(?::[0-9]+)?")
@@ -19,7 +19,7 @@ _HOST = re.compile(r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))(?::[0-9]
 class Guard:
     """Refuses a request before any of its body is read. Routes added later are guarded too."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
         self._settings = settings
 

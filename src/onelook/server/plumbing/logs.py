@@ -4,10 +4,10 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from onelook.server.settings import Settings
+from onelook.server.settings import ServerSettings
 
 
-def start_log(settings: Settings) -> None:
+def start_log(settings: ServerSettings) -> None:
     handler, level = logging.StreamHandler(), logging.getLevelNamesMapping()[settings.log_level.upper()]
     if settings.log_format == "json":
         handler.setFormatter(_JsonLines())

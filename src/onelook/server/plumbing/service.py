@@ -17,7 +17,7 @@ from onelook.server.plumbing.budget import lease_of
 from onelook.server.plumbing.errors import NotReadyError
 from onelook.server.plumbing.guard import tenant_of
 from onelook.server.plumbing.tracing import trace_of
-from onelook.server.settings import Settings
+from onelook.server.settings import ServerSettings
 
 if TYPE_CHECKING:
     from onelook.engine.engine import Engine
@@ -37,7 +37,7 @@ class Service:
     `/health`. Routes submit work only through this class, which names the tenant.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
         self._engine: Engine | None = None
         self._unpackers = ThreadPoolExecutor(_THREADS, thread_name_prefix="onelook-unpack")

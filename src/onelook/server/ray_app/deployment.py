@@ -17,7 +17,7 @@ from onelook.server.app import create_app
 from onelook.server.plumbing.logs import start_log
 from onelook.server.ray_app.cluster import keep_replica_on_loopback
 from onelook.server.ray_app.placement import Share, cluster_share
-from onelook.server.settings import DEFAULT_MAX_WAITING, DEFAULT_UPLOAD_SECONDS, LogFormat, LogLevel, Settings
+from onelook.server.settings import DEFAULT_MAX_WAITING, DEFAULT_UPLOAD_SECONDS, LogFormat, LogLevel, ServerSettings
 from onelook.server.standalone import tune_interpreter
 
 _ROUTER: dict[str, Any] = {
@@ -31,7 +31,7 @@ _DRAIN_SECONDS = 300  # a CPU may take minutes over what it has accepted
 class Replica:
     """One engine behind the same app that `onelook serve` runs alone."""
 
-    def __init__(self, model: dict[str, Any], settings: Settings) -> None:
+    def __init__(self, model: dict[str, Any], settings: ServerSettings) -> None:
         start_log(settings)
         keep_replica_on_loopback()
         self._engine, self._settings = onelook.load(**model), settings
@@ -49,7 +49,7 @@ class Replica:
         return str(self._engine.info)
 
 
-def application(model: dict[str, Any], settings: Settings, share: Share) -> serve.Application:
+def application(model: dict[str, Any], settings: ServerSettings, share: Share) -> serve.Application:
     """`model` holds arguments of `onelook.load`. Requests queue in Ray's router, which answers 429 when it is full."""
     ongoing = share.max_ongoing or (_GPU_ONGOING if share.gpus else _CPU_ONGOING)
     queue = {"max_waiting": max(ongoing, settings.max_waiting)}  # the engine must take all that Ray lets in
@@ -114,7 +114,7 @@ class Arguments(BaseModel):
 
     def application(self) -> serve.Application:
         options = self.load_options()
-        settings = Settings(
+        settings = ServerSettings(
             api_keys=tuple(os.environ.get("ONELOOK_API_KEY", "").split()),
             no_auth=self.no_auth,
             max_body_bytes=int(self.max_body_size),
@@ -128,7 +128,7 @@ class Arguments(BaseModel):
         return application(asdict(options), settings, share)
 
 
-def check_guarded(settings: Settings) -> None:
+def check_guarded(settings: ServerSettings) -> None:
     """A cluster's proxies may listen on every interface, whatever this application would like."""
     if not (settings.api_keys or settings.no_auth):
         raise SetupError("other machines could use a cluster's server: set ONELOOK_API_KEY, or no_auth (--no-auth)")

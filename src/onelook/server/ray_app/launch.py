@@ -16,7 +16,7 @@ from onelook.protocol.errors import SetupError
 from onelook.server.listen import open_port, ready_message, url_of
 from onelook.server.ray_app.cluster import forward_logs_unchanged, joined_cluster, own_cluster
 from onelook.server.ray_app.placement import Fleet, Share, check_memory, cluster_share, local_share
-from onelook.server.settings import Settings
+from onelook.server.settings import ServerSettings
 
 if TYPE_CHECKING:
     from ray.serve import Application
@@ -25,7 +25,9 @@ APP_NAME = "onelook"
 Say = Callable[[str], None]
 
 
-def serve_replicas(fleet: Fleet, model: dict[str, Any], host: str, port: int, settings: Settings, say: Say) -> None:
+def serve_replicas(
+    fleet: Fleet, model: dict[str, Any], host: str, port: int, settings: ServerSettings, say: Say
+) -> None:
     """`model` holds arguments of `onelook.load`."""
     if find_spec("ray") is None:
         raise SetupError('--replicas needs Ray Serve: in your clone of onelook, pip install ".[ray]"')
@@ -43,7 +45,7 @@ def _absolute_paths(model: dict[str, Any]) -> dict[str, str]:
     return {name: str(path.absolute()) for name, path in paths.items() if path.exists()}
 
 
-def _serve_here(fleet: Fleet, model: dict[str, Any], host: str, port: int, settings: Settings, say: Say) -> None:
+def _serve_here(fleet: Fleet, model: dict[str, Any], host: str, port: int, settings: ServerSettings, say: Say) -> None:
     with open_port(host, port, settings) as listener:  # only to check the address and to pick a port
         url, (host, port, *_) = url_of(listener), listener.getsockname()
     checkpoint = open_checkpoint(model.get("model"), model.get("adapter"))  # downloads once, for all replicas
@@ -63,7 +65,7 @@ def _serve_here(fleet: Fleet, model: dict[str, Any], host: str, port: int, setti
 
 
 def _serve_on_cluster(
-    fleet: Fleet, address: str, model: dict[str, Any], host: str, port: int, settings: Settings, say: Say
+    fleet: Fleet, address: str, model: dict[str, Any], host: str, port: int, settings: ServerSettings, say: Say
 ) -> None:
     from ray import serve
 

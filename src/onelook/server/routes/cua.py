@@ -37,17 +37,17 @@ class _Strict(Schema):
     model_config = ConfigDict(strict=True)
 
 
-class Bounds(_Strict):
+class JevBounds(_Strict):
     x: int = Field(ge=0)
     y: int = Field(ge=0)
     width: int = Field(ge=1)
     height: int = Field(ge=1)
 
 
-class Region(_Strict):
+class JevRegion(_Strict):
     id: _Name
     kind: Literal["text", "icon"]
-    bounds: Bounds
+    bounds: JevBounds
     text: _Text | None = None
     label: _Text | None = None
     confidence: float = Field(ge=0, le=1)
@@ -72,19 +72,19 @@ class PastDecision(_Strict):
     outcome: _Name | None = None
 
 
-class Candidate(_Strict):
+class JevCandidate(_Strict):
     id: _Name
     description: _Text
     source: _Name | None = None
 
 
-class Element(_Strict):
+class JevElement(_Strict):
     role_class: _Name
     label: _Text
     state: _Name
 
 
-class Step(_Strict):
+class JevProgress(_Strict):
     step: _Text
     done: int = Field(ge=0)
     required: int = Field(ge=1)
@@ -100,12 +100,12 @@ class JevChoiceRequest(_Strict, json_schema_extra={"examples": [_EXAMPLE]}):
     version: Literal["cua.jev_choice_request_v1", "cua.jev_choice_request_v2"] = Field(alias="schema")
     goal: str = Field(min_length=1, max_length=4000)
     capture_id: _Name
-    regions: list[Region] = Field(max_length=100)
+    regions: list[JevRegion] = Field(max_length=100)
     history: list[PastDecision] = Field(max_length=16)
-    candidates: list[Candidate] = Field(min_length=2, max_length=32)
+    candidates: list[JevCandidate] = Field(min_length=2, max_length=32)
     snapshot_id: _Name | None = None
-    elements: list[Element] = Field(default_factory=list, max_length=64)
-    progress: list[Step] = Field(default_factory=list, max_length=16)
+    elements: list[JevElement] = Field(default_factory=list, max_length=64)
+    progress: list[JevProgress] = Field(default_factory=list, max_length=16)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

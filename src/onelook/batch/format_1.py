@@ -8,7 +8,7 @@ import hashlib
 import re
 from functools import cached_property
 
-from onelook.batch.items import Source, image_bytes, short_hash
+from onelook.batch.items import RequestSource, image_bytes, short_hash
 from onelook.batch.request_file import RequestFile
 from onelook.protocol.errors import RequestError
 
@@ -20,10 +20,10 @@ def model_hash(fingerprint: str) -> str:
     return short_hash([fingerprint.encode()])[:_DIGITS]
 
 
-class ReleasedKeys:
+class Format1Keys:
     """Finds today's key for each answer in format 1."""
 
-    def __init__(self, source: Source | None) -> None:
+    def __init__(self, source: RequestSource | None) -> None:
         self._file = source if isinstance(source, RequestFile) else None
 
     def key(self, input_hash: str, images_hash: str, index: int) -> str | None:
