@@ -197,7 +197,7 @@ def _own_location(loc: Location, request: Request, sent: dict[str, Any]) -> Loca
 
 
 def _base_url(url: str) -> httpx2.URL:
-    """People give the host alone, the API's root or the whole route."""
+    """The server's root, whether the user gave the host alone, the API's root or the whole route."""
     try:
         parsed = httpx2.URL(url.strip() if "://" in url else f"http://{url.strip()}")
     except httpx2.InvalidURL:

@@ -4,4 +4,4 @@
 """
 
 IN_FLIGHT = 32
-"""How many requests are at work at once, unless the caller says otherwise."""
+"""How many requests are in flight at once, unless the caller says otherwise."""

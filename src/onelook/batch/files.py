@@ -23,7 +23,7 @@ def check_folder(path: Path) -> None:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """The system frees the lock of a run that is killed."""
+    """Keep a second run from writing `path`. The system frees the lock of a run that is killed."""
     check_folder(path)
     try:
         with FileLock(f"{path.resolve()}.lock", timeout=0):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from onelook.engine.info import Info
 
 _SHORTEST_RESTART = 1
-"""In seconds. An answer that comes sooner than this after a look at the server is still from the same one."""
+"""No server restarts in fewer seconds than this, so its identity is checked no more often."""
 
 
 class ModelIdentity(BaseModel, frozen=True):
@@ -24,9 +24,9 @@ class ModelIdentity(BaseModel, frozen=True):
 
     name: str
     fingerprint: str
-    """Of all that decides an answer, apart from the request and `orders`."""
+    """A hash of all that decides an answer, apart from the request and `orders`."""
     model_fingerprint: str | None = None
-    """Of the model alone, in any precision. A calibration names the model by it."""
+    """A hash of the model alone, in any precision. A calibration names the model by it."""
     dtype: str | None = None
     orders: int = 1
     calibration: dict[str, Any] | None = None

@@ -24,9 +24,9 @@ class Item:
     path: Path
     """The screenshot, or the file of requests that holds the line."""
     line: int | None = None
-    """Counted from 1 with blank lines, as an editor does. A screenshot has none."""
+    """The line's number, counted from 1 with blank lines, as an editor does. A screenshot has none."""
     key: str = ""
-    """From `request_key`. It is empty if the request cannot be read."""
+    """The result of `request_key`. It is empty if the request cannot be read."""
     questions: Mapping[str, Question] = field(default_factory=dict)
     expected: Any = None
 
@@ -80,7 +80,7 @@ def dump_questions(questions: Mapping[str, Question]) -> dict[str, Any]:
 
 
 def subject_of(key: str) -> str:
-    """Equal for requests about the same screenshots or the same text, whatever they ask."""
+    """The part of a key that is equal for requests about the same screenshots or text, whatever they ask."""
     return key.partition(".")[2]
 
 
@@ -104,5 +104,5 @@ def relative_name(path: Path, folder: Path) -> str:
 
 
 def some(names: Sequence[str]) -> str:
-    """The first few, for a message."""
+    """The first few names, joined for a message."""
     return ", ".join(names[:_NAMES_SHOWN]) + (", …" if len(names) > _NAMES_SHOWN else "")

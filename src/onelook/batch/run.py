@@ -65,7 +65,7 @@ def run_batch(
 
 
 class BatchRun:
-    """Entering it locks the output and makes every check that needs no model, so that loading one is not in vain."""
+    """One run of a batch. Entering it locks the output and makes every check that can be made before a model loads."""
 
     def __init__(
         self,

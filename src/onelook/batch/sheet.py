@@ -131,7 +131,7 @@ class Sheet:
                     self.table.set_raw(row, probability, "" if share is None else f"{share:.9f}".replace(".", mark))
 
     def rows(self) -> dict[str, list[int]]:
-        """By name. A row may have been copied, so a name can have several."""
+        """The rows' indexes, by name. A row may have been copied, so a name can have several."""
         rows = defaultdict(list)
         for row in self.table.body():
             if name := self.name(row):

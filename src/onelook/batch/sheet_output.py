@@ -13,7 +13,7 @@ from onelook.batch.sheet import Sheet, all_records, answers_path, check_names, f
 
 
 class SheetOutput:
-    """Creating it checks that the run would overwrite nothing that the user typed."""
+    """Keeps a sheet in step with a run. Creating it checks that the run would overwrite nothing the user typed."""
 
     def __init__(self, path: Path, source: RequestSource, items: Sequence[Item]) -> None:
         self._path, self._answers, self._by_file = path, answers_path(path), isinstance(source, Screenshots)
@@ -63,7 +63,7 @@ class SheetOutput:
     def _moves(
         self, before: Mapping[str, Record], now: Mapping[str, Item], changed: list[str], with_rows: Set[str]
     ) -> dict[str, str]:
-        """From old names to new ones. A row moves only to a name that has no row, or whose own screenshot has left."""
+        """Maps old names to new. A row moves only to a name that has no row, or whose own screenshot has left."""
         vacant = defaultdict(list)
         for name in [*changed, *(name for name in now if name not in with_rows)]:
             vacant[subject_of(now[name].key)].append(name)

@@ -13,6 +13,7 @@ from onelook.browser.labels import label_controls
 from onelook.browser.tree import CUA_ROLES, AriaNode, add_children, remove_passwords
 
 _MOST_READINGS, _SETTLE_MILLISECONDS = 4, 150
+"""A page whose controls are moving is read at most this often, with this pause between two readings."""
 _INSPECT_FRAME = files(__package__).joinpath("inspect_frame.js").read_text("utf-8")
 
 
@@ -30,7 +31,7 @@ async def result_of(call: Any) -> Any:
 
 
 async def find_elements(page: Any, within: Any, taken: Sequence[str]) -> list[PageElement]:
-    """The controls under the locator `within`, in reading order. None gets a label that is `taken`."""
+    """The controls under the locator `within`, in reading order. No control gets a label that is in `taken`."""
     await result_of(page.wait_for_load_state("domcontentloaded"))  # the last click may have opened another page
     root, reached = await _settled_tree(page, within)
     controls = [node for node in root.walk() if node in reached]

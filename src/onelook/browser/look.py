@@ -35,7 +35,7 @@ class Step(Generic[LocatorT]):
     probability: float
     confidence: float
     probabilities: dict[str, float]
-    """Of every option, by its label."""
+    """The probability of every option, by its label."""
     _locator: LocatorT | None = field(repr=False)
 
     @property

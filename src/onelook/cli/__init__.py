@@ -1,1 +1,1 @@
-"""Arguments in, text and progress out: one module a command."""
+"""Arguments in, text and progress out: one module for each command, and a few that they share."""

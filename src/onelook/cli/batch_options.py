@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from onelook.engine.engine import Engine
     from onelook.measure.dataset import Examples
 
-InFlightFlag = Annotated[int, typer.Option(min=1, max=1024, help="Requests at work at once. More for a large cluster.")]
+InFlightFlag = Annotated[int, typer.Option(min=1, max=1024, help="Requests in flight. Raise it for a large cluster.")]
 LabelsArgument = Annotated[
     Path, typer.Argument(metavar="SHEET.csv|LABELLED.jsonl", help="A batch's sheet, or requests with `expected`.")
 ]

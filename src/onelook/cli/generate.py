@@ -15,6 +15,7 @@ from onelook.cli.terminal import printable, say
 from onelook.protocol.errors import RequestError
 from onelook.protocol.limits import DEFAULT_MAX_TOKENS
 
+# Control characters other than tab and newline, and the marks that reverse the direction of text.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 

@@ -65,7 +65,7 @@ class ModelOptions(LoadOptions):
     """The load options as flags and variables have set them."""
 
     given: frozenset[str] = dataclasses.field(default=frozenset(), kw_only=True, metadata={"least": None})
-    """Those that were typed as flags. They conflict with `--url`, while a variable is simply not used."""
+    """The options that were typed as flags. They conflict with `--url`, while a variable is simply not used."""
 
     def arguments(self) -> dict[str, Any]:
         """The arguments of `onelook.load` that differ from its defaults."""
@@ -81,7 +81,7 @@ class ModelOptions(LoadOptions):
 
 @functools.cache
 def import_engine() -> None:
-    """PyTorch's and Numba's objects live for good. Looking for garbage among them slows both start and exit."""
+    """Import the engine, and keep the garbage collector off its libraries' objects: they would slow start and exit."""
     gc.disable()
     try:
         importlib.import_module("onelook.engine.loading")

@@ -28,7 +28,7 @@ DIALOGS = (
     ("Empty the trash?", "This cannot be undone.", "Empty"),
 )
 PERCENTAGES = ((0,), (20, 25, 30, 35), (65, 70, 75, 80), (100,))
-COLUMN = 232
+COLUMN = 232  # the width of a column of cards, in pixels
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,14 @@ import PIL.Image
 from onelook.engine.jobs import Job
 from onelook.protocol.errors import OnelookError, OverloadedError
 
+_NEWEST_WEIGHT = 0.25
+"""The weight of the latest job in the moving average of their times."""
+
 
 @dataclass
 class _Place:
+    """The memory that one admitted job is charged with, and the time at which it entered."""
+
     nbytes: int = 0
     since: float = field(default_factory=time.monotonic)
 
@@ -26,6 +31,7 @@ class Admission:
         self._lock = threading.Lock()
         self._places: dict[Job[Any], _Place] = {}
         self._seconds_a_job = 1.0
+        """A moving average of the time between two answers, which a refusal gives as `retry_after`."""
         self.nbytes = 0
         self.closed = False
 
@@ -64,7 +70,7 @@ class Admission:
             self.nbytes -= place.nbytes
             if job.future.accepted.done():  # a refused request says nothing about the model's pace
                 seconds = (time.monotonic() - place.since) / (len(self._places) + 1)
-                self._seconds_a_job += (seconds - self._seconds_a_job) / 4  # a moving average
+                self._seconds_a_job += (seconds - self._seconds_a_job) * _NEWEST_WEIGHT
 
     def close(self) -> None:
         with self._lock:
@@ -87,7 +93,7 @@ def deep_size(value: object) -> int:
         elif isinstance(value, list | tuple):
             unvisited += value
         elif isinstance(value, PIL.Image.Image):
-            total += 4 * value.width * value.height
+            total += 4 * value.width * value.height  # Pillow keeps up to four bytes for each pixel
         else:
             unvisited += getattr(value, "__dict__", {}).values()
     return total

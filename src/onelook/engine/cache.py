@@ -24,7 +24,10 @@ class Cache:
         return key in self._entries
 
     def keep_marks(self, leaves: Sequence[Node], fixed: int) -> None:
-        """Keep each marked state above the leaves. The one at depth `fixed` stays for good, and is not counted."""
+        """Cache the state at each mark on the paths to these leaves.
+
+        The one that ends the recipe's first `fixed` tokens is never evicted, and does not count towards `size`.
+        """
         for node in nodes_above(leaves):
             if not node.marked or node.left or node in self._pinned:
                 continue

@@ -15,12 +15,12 @@ class DistinctTokens:
         self.count = 0
         self._branches: list[Indexes] = []
         self._children: dict[tuple[int, int, int], int] = {}
-        """The number of the branch that leaves a parent branch at a depth with a token."""
+        """Maps a parent branch's index, a depth and a token to the index of the branch that starts there."""
         self._hash = hashlib.sha256()
 
     @property
     def digest(self) -> bytes:
-        """Equal for the same prompts in the same order."""
+        """A hash that is equal for the same prompts in the same order."""
         return self._hash.digest()
 
     def add(self, ids: Indexes) -> None:

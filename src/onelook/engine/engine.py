@@ -1,4 +1,4 @@
-"""The Python interface."""
+"""`Engine`, which turns requests into jobs. It inherits `decide` and `decide_async` from `protocol/decider.py`."""
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence

@@ -30,7 +30,7 @@ class Info:
     model_fingerprint: str = ""
     """A hash of the model and its recipe alone, to which a calibration is tied."""
     calibration: Calibration | None = field(default=None, repr=False)
-    """The one in force: the user's file, or else the model's own."""
+    """The calibration in force: the user's file, or else the model's own."""
     known_fingerprints: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Each fingerprint under which this model and its settings may have stored answers, with its precision."""
 

@@ -59,7 +59,10 @@ class Opened(NamedTuple, Generic[T]):
 
 
 class Job(Generic[T]):
-    """It goes back and forth between the preparing threads and the model's, and any thread may end it."""
+    """One request on its way through the engine.
+
+    A job goes back and forth between the preparing threads and the model's thread, and any thread may end it.
+    """
 
     adapter: AdapterKey | None
     pictures: Sequence[Picture]
@@ -74,9 +77,9 @@ class Job(Generic[T]):
     ) -> None:
         self.request, self._opener, self.tenant = request, opener, tenant
         self.prompts: Sequence[Prompt] = ()
-        """This round's."""
+        """The prompts of the present round."""
         self.digest = b""
-        """Of those prompts' token ids."""
+        """A hash of those prompts' token ids, by which a retry finds the work of a cancelled request."""
         self.generates = False
         """Whether its only prompt is to be continued, so that it wants the logits of the whole vocabulary."""
         self.next_token: int | None = None
@@ -119,7 +122,7 @@ class Job(Generic[T]):
                 self.future.set_exception(failure)
 
     def _end(self, failure: OnelookError | None = None) -> bool:
-        """False if the job had ended already."""
+        """Mark the job as ended. Returns False if it had ended already."""
         with self._ending:
             if self.ended:
                 return False

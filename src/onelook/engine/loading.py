@@ -41,13 +41,19 @@ Loader = Callable[[LoadOptions], Engine]
 
 CACHE_SIZE = 512 * 2**20
 SMALLEST_CACHE_SIZE = 16 * 2**20
+"""The upper and lower bounds of the default `cache_size`."""
 MAX_WAITING_BYTES = 512 * 2**20
 SLICE_TOKENS = 2048
 SHARED_CPU_SLICE_TOKENS = 512
 """Where requests queue, short slices let a short one in sooner. A GPU is fast enough without them."""
 SLICE_DEPTH = 8
+"""The longest chain of runs in one pass, where each run starts from the state of the one before."""
 SLICE_STATE_BYTES = 600 * 2**20
-"""For the states that one pass may add: a dozen of the 4B's."""
+"""The memory for the recurrent states that one pass may add. It holds a dozen of the 4B's."""
+_FEWEST_SLICE_SLOTS, _MOST_SLICE_SLOTS = 8, 256
+"""However large or small a model's state is, the number that one pass may add stays between these."""
+_MOST_RESERVED_BYTES, _MOST_RESERVED_SLOTS, _MOST_RESERVED_ROWS = 2**31, 2**16, 2**20
+"""Bounds on the room that the pools set aside for the cache at the start. A larger cache makes them grow later."""
 
 
 def _taking_options(options: Callable[P, LoadOptions]) -> Callable[[Loader], Callable[P, Engine]]:
@@ -169,15 +175,21 @@ def _does_not_fit(checkpoint: Checkpoint, options: LoadOptions) -> SetupError:
 def _scheduler(model: Model, slice_tokens: int, cache_size: int) -> Scheduler:
     pools = Pools(model.new_state())
     slot_bytes, row_bytes = max(1, pools.state.slot_bytes), max(1, pools.state.row_bytes)
-    bounds = Bounds(slice_tokens, min(256, max(8, SLICE_STATE_BYTES // slot_bytes)), SLICE_DEPTH)
+    slots = min(_MOST_SLICE_SLOTS, max(_FEWEST_SLICE_SLOTS, SLICE_STATE_BYTES // slot_bytes))
+    bounds = Bounds(slice_tokens, slots, SLICE_DEPTH)
     if model.ops.device.type == "cpu":  # pages cost nothing until they are touched, and growing would copy
-        spare = min(cache_size, 2**31)
+        spare = min(cache_size, _MOST_RESERVED_BYTES)
         pools.reserve(
-            2 * bounds.slots + min(2**16, spare // slot_bytes), MAX_PROMPT_TOKENS + min(2**20, spare // row_bytes)
+            2 * bounds.slots + min(_MOST_RESERVED_SLOTS, spare // slot_bytes),
+            MAX_PROMPT_TOKENS + min(_MOST_RESERVED_ROWS, spare // row_bytes),
         )
     return Scheduler(model, pools, bounds, cache_size)
 
 
 def _usual_cache_size(checkpoint: Checkpoint) -> int:
-    """Only recent screenshots come back. A small model's are small, and would pile up in a large cache for hours."""
+    """A quarter of the weights, within bounds.
+
+    Only recent screenshots are asked about again. A small model's states are small, so a cache of a fixed size would
+    go on filling with stale ones for hours.
+    """
     return min(CACHE_SIZE, max(SMALLEST_CACHE_SIZE, checkpoint.memory_needed() // 4))

@@ -19,7 +19,7 @@ def _option(default: T, help: str, least: int | None = None) -> T:
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """`docs/python.md` says more about each. `None` leaves the choice to the model and the machine."""
+    """The arguments of `onelook.load`, which `docs/python.md` describes. `None` takes what suits model and machine."""
 
     model: str | Path | None = _option(None, "cua-s1 (the default), demo, a Hub id or a folder.")
     _: KW_ONLY

@@ -18,7 +18,7 @@ from onelook.prompt.images import Picture
 @dataclass
 class _JobState:
     logits: list[Logits] = field(default_factory=list)
-    """Of this round's prompts so far."""
+    """The logits of those of this round's prompts that have been computed."""
     generated: list[int] = field(default_factory=list)
     runnable: bool = True
 
@@ -38,10 +38,10 @@ class PlainRunner:
         return self.schedule() is not None
 
     def clear_cache(self) -> None:
-        """There is none."""
+        """The plain path has no cache."""
 
     def prefetch(self, job: Job[Any], picture: Picture) -> None:
-        """Nothing starts early."""
+        """The plain path encodes no image ahead of its prompt."""
 
     def admit(self, job: Job[Any]) -> None:
         progress = self._jobs.setdefault(job, _JobState())

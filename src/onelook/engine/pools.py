@@ -32,6 +32,8 @@ class FreeList:
 
 
 class Pools:
+    """The model's `State`, and which of its slots and rows are free."""
+
     def __init__(self, state: State) -> None:
         self.state = state
         self.slots, self.rows = FreeList(), FreeList()

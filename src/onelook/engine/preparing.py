@@ -51,6 +51,8 @@ class RoundReady(NamedTuple):
 
 
 class Preparer:
+    """Takes a job from `start` to its prompts, and from their logits (`resume`) to its answer or its next round."""
+
     def __init__(
         self,
         admission: Admission,
@@ -58,7 +60,7 @@ class Preparer:
         torch_threads: int,
         to_model: Callable[[ImageReady | RoundReady], None],
     ) -> None:
-        """Each thread resizes an image on `torch_threads` threads of PyTorch's."""
+        """`torch_threads` is how many threads PyTorch may use for resizing one image."""
         self._admission, self._max_tokens, self._to_model = admission, max_tokens, to_model
         self._long_prompts = _Pool("prompts", 1, torch_threads)
         self._large_images = _Pool("images", 1, torch_threads)

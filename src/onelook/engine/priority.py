@@ -1,4 +1,4 @@
-"""Whose turn it is. Work is measured in tokens of the decoder."""
+"""The scheduling policy, which decides whose turn it is. Work is measured in tokens of the decoder."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,9 +22,9 @@ class Ticket:
 
     job: Job[Any]
     bounds: Bounds
-    """The engine's, or smaller ones after this job ran out of memory."""
+    """The limits on a pass that it leads: the engine's, or smaller ones after this job ran out of memory."""
     retry_key: object
-    """The same for a retry of the request by the same tenant."""
+    """The cache's key for its unfinished work. A retry of the request by the same tenant has the same key."""
     uninserted: Iterator[Prompt] | None = None
     """This round's prompts that are not in the tree yet."""
     leaves: list[Node] = field(default_factory=list)
@@ -32,19 +32,20 @@ class Ticket:
     order: list[Node] = field(default_factory=list)
     """The same leaves, in the order in which to compute them."""
     earlier_leaves: list[Node] = field(default_factory=list)
-    """Those of past rounds, which are still held."""
+    """The leaves of earlier rounds, which it holds until it ends."""
     runnable: bool = False
     """False while its prompts are being inserted, and while its plan works on their logits."""
     first_cost: float = 0
+    """The work of its first round, against which progress is reported."""
     remaining_cost: float = 0
-    """As of the last step that it took part in. Other jobs may have computed some of it since."""
+    """The work left after the last step that it took part in. Other jobs may have computed some of it since."""
     short: bool = False
-    """This round fits in one slice."""
+    """Whether this round fits in one slice."""
     started: bool = False
     marks: set[Node] = field(default_factory=set)
     """The nodes above its leaves that keep their state for as long as it holds them."""
     alone: bool = False
-    """It was in a pass that failed, and shares no other."""
+    """Set after a shared pass has failed. From then on it shares no pass, so that the fault can be told apart."""
 
     @property
     def decoding(self) -> bool:
@@ -53,7 +54,7 @@ class Ticket:
 
     @property
     def urgency(self) -> tuple[bool, float]:
-        """The smallest goes first. An interrupted request holds states, so only one of half its size interrupts it."""
+        """A sort key, smallest first. A started request holds memory, so only one of half its size interrupts it."""
         return not self.short, self.remaining_cost / (2 if self.started else 1)
 
     def pending(self) -> list[Node]:
@@ -67,9 +68,11 @@ class Priorities:
     def __init__(self, bounds: Bounds) -> None:
         self._bounds = bounds
         self._ahead_of_oldest = 0.0
+        """The work that has gone ahead of the oldest request, and has not been made up to it yet."""
         self._ahead_though_overdue = 0.0
         """Short requests go ahead even when it is the oldest's turn, until they add up to one more slice."""
         self._since_decoding = 0.0
+        """The work that has been done since the generations last got a token."""
 
     def rank(self, tickets: Sequence[Ticket]) -> list[Ticket]:
         """Given all tickets in the order of their arrival, those that may run now, the most urgent first."""
@@ -94,7 +97,7 @@ class Priorities:
             self._ahead_of_oldest += work
 
     def _runnable(self, tickets: Sequence[Ticket]) -> tuple[list[Ticket], list[Ticket]]:
-        """Those that need a token, and those that need their prompts."""
+        """The tickets that may run now, in two lists: those that decode a token, and those that prefill prompts."""
         # A generation holds its states until it ends, so only the earliest run: as many as fit in a pass and in memory.
         generations = [ticket for ticket in tickets if ticket.job.generates]
         totals = accumulate(sum(leaf.end for leaf in ticket.leaves) for ticket in generations)
@@ -109,5 +112,6 @@ class Priorities:
 
 
 def cost_of(nodes: Sequence[Node]) -> float:
+    """The work that these nodes still need, in tokens of the decoder, with that of encoding their images."""
     images = {image for node in nodes for _, image in node.images}
     return sum(node.left for node in nodes) + sum(image.remaining_cost for image in images)

@@ -20,6 +20,7 @@ from onelook.model.qwen import Logits, Model
 from onelook.prompt.images import Picture
 
 SMALLEST_SLICE = 64
+"""Running out of memory halves a request's slice, down to this many tokens. After that the request fails."""
 PROMPTS_AT_A_TIME = 64
 """A request may have thousands of prompts. Others get a step after this many have gone into the tree."""
 
@@ -32,12 +33,14 @@ class VisionStep(NamedTuple):
 
 
 class DecoderStep(NamedTuple):
+    """One pass of the decoder, and the tickets that share it."""
+
     group: list[Ticket]
     slice: Slice
 
 
 class Scheduler:
-    """See `worker.Runner` for what each public method promises."""
+    """The `worker.Runner` that shares and caches work. That protocol says what each public method promises."""
 
     def __init__(self, model: Model, pools: Pools, bounds: Bounds, cache_size: int) -> None:
         self.model, self.bounds = model, bounds
@@ -213,7 +216,7 @@ class Scheduler:
             group[0].job.fail(error)
 
     def _project(self, group: list[Ticket]) -> list[tuple[Job[Any], list[Logits]]]:
-        """The group is any number of generations, or one job whose prompts have labels."""
+        """Turn the leaves' hidden states into logits. The group is any number of generations, or one decision."""
         job = group[0].job
         hidden = torch.stack([leaf.hidden for ticket in group for leaf in ticket.leaves if leaf.hidden is not None])
         self.stats.rows_projected += len(hidden)

@@ -17,9 +17,9 @@ class Bounds(NamedTuple):
 
     tokens: int
     slots: int
-    """New states to keep."""
+    """How many new recurrent states it may keep."""
     depth: int
-    """Runs in a chain, each waiting for the one before."""
+    """How many runs may form a chain, in which each starts from the state of the one before."""
 
 
 class Slice:

@@ -36,7 +36,7 @@ _NONE = np.empty(0, dtype=np.int64)
 def _keys_of(ids: Indexes, prompt: Prompt, tenant: str) -> Indexes:
     """What prompts are matched by: the token ids, with digests mixed in that tell images and tenants apart."""
     keys = ids.copy()
-    for start, picture in prompt.images:
+    for start, picture in prompt.images:  # The sign bit is set, so that an image's keys can equal no token's id.
         keys[start : start + picture.tokens] = np.resize(
             np.frombuffer(picture.digest, np.int64) | -(2**63), picture.tokens
         )
@@ -60,11 +60,12 @@ class Node:
     """The index of its first token in the prompt."""
     ids: Indexes
     keys: Indexes
+    """What its tokens are matched by: see `_keys_of`. They are not the keys of attention."""
     positions: Indexes
     images: list[tuple[int, VisionPass]] = field(default_factory=list)
-    """Those among the tokens still to be computed, each after its first token's index in the prompt."""
+    """The images among its uncomputed tokens, each paired with the index of its first token in the prompt."""
     children: dict[int, list["Node"]] = field(default_factory=dict)
-    """By first key. Several can share one, if an earlier child was computed past the point where they part."""
+    """Its children, by their first key. Several share a key if one was computed past the point where they part."""
     done: int = 0
     rows: Indexes = field(default_factory=lambda: _NONE)
     slot: int = NO_SLOT
@@ -72,11 +73,11 @@ class Node:
     hidden: Tensor | None = None
     """The last token's hidden state, if `wanted`."""
     wanted: bool = False
-    """A prompt ends here."""
+    """Whether a prompt ends here, so that the last token's hidden state is needed."""
     marked: bool = False
-    """Its state is kept for as long as the node lives."""
+    """Whether a recipe's mark ends here, so that its state is kept for as long as the node lives."""
     generated: bool = False
-    """A generation's own tokens: they grow, and no prompt shares them."""
+    """Whether it holds a generation's own tokens, which grow and which no prompt shares."""
     holders: int = 0
     """How many jobs and cache entries hold this very node."""
 
@@ -118,7 +119,7 @@ def nodes_above(leaves: Iterable[Node]) -> list[Node]:
 
 
 def depth_first(leaves: Sequence[Node]) -> list[Node]:
-    """Small subtrees before large ones, so that at most log₂(leaves) parents wait with their state at any time."""
+    """The leaves in depth-first order, small subtrees first, so that at most log₂(leaves) parents hold a state."""
     nodes = nodes_above(leaves)
     sizes: Counter[Node | None] = Counter(leaves)
     for node in reversed(nodes):
@@ -136,7 +137,7 @@ def depth_first(leaves: Sequence[Node]) -> list[Node]:
 
 
 class PrefixTree:
-    """It has a root for each adapter, since the same tokens give other states under another adapter."""
+    """The tree has a root for each adapter, since the same tokens give other states under another adapter."""
 
     def __init__(self, pools: Pools) -> None:
         self.pools = pools
@@ -201,7 +202,7 @@ class PrefixTree:
                     node.rows = _NONE
 
     def _entries(self, root: Node, keys: Indexes, continued: bool) -> Iterator[tuple[int, Node]]:
-        """Each depth, with the node that it lies in, from which these keys could go on."""
+        """Each place where a prompt with these keys could join the tree: its depth, and the node that it lies in."""
         yield 0, root
         matched = [root]
         while matched:
@@ -228,7 +229,7 @@ class PrefixTree:
                 return
 
     def _cut(self, node: Node, depth: int) -> Node:
-        """The node that ends at this depth. Below a cut, `node` stays the object that its holders know."""
+        """Split a node at this depth, and return the upper part. `node` becomes the lower, and keeps its holders."""
         if depth == node.end:
             return node
         count = depth - node.start

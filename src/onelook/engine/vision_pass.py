@@ -13,7 +13,7 @@ _BYTES_BETWEEN_BLOCKS = 9
 
 
 class VisionPass:
-    """Runs a block at a time, and is shared by all prompts that show the picture. Finished, it holds only features."""
+    """Encodes one picture, a block at a time, for all prompts that show it. Afterwards it holds only the features."""
 
     def __init__(self, model: Model, picture: Picture, adapter: AdapterKey | None) -> None:
         assert model.vision is not None

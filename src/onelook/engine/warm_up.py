@@ -7,7 +7,7 @@ from onelook.model.qwen import Model
 from onelook.ops.batch import NO_SLOT, Batch, Run
 
 _TOKENS = 128
-"""Enough for every kernel: a CPU has others for a few tokens, and quantizes keys only once they fill a block."""
+"""Enough to reach the usual kernels. With a few tokens a CPU takes others, and quantizes no block of keys."""
 
 
 def warm(model: Model, adapter: AdapterKey | None) -> None:

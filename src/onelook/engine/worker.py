@@ -77,7 +77,7 @@ class Worker:
     """Other threads reach the model only by messages, which its thread reads between two steps."""
 
     runner: Runner[Any]
-    """There once `built` has its result."""
+    """It is set once `built` has its result."""
 
     def __init__(
         self, build: Callable[[], Runner[Any]], checkpoint: Checkpoint, admission: Admission, max_request_tokens: int
@@ -149,6 +149,7 @@ class Worker:
         return True
 
     def _step(self) -> None:
+        """Schedule one step, run it, and hand the logits of each job that it completes back to that job's plan."""
         runner = self.runner
         try:
             self._checkpoint.check_unchanged()  # reading a file that was cut short would kill the process

@@ -1,1 +1,1 @@
-"""Benchmarks, parity checks and evaluation."""
+"""The work behind `onelook bench`, `parity`, `eval` and `calibrate`. The project's own timings are in `benchmarks/`."""

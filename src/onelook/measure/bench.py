@@ -72,7 +72,7 @@ class Timing:
 
     @property
     def probabilities(self) -> dict[tuple[int, str], list[float]]:
-        """Every question's, in every run."""
+        """The probabilities of every question, by run and question id."""
         runs = enumerate(probabilities_of(sample.response) for sample in self.samples)
         return {(run, question): own for run, answers in runs for question, own in answers.items()}
 
@@ -124,7 +124,7 @@ def plain_dtype(dtype: str) -> str:
 
 
 def warm_up(engine: "Engine", with_image: bool) -> None:
-    """A process's first request pays for things that no later one does."""
+    """Answer one small request, since a process's first pays for things that no later one does."""
     _answer(engine, warm_up_workload(with_image).request())
 
 

@@ -33,7 +33,7 @@ FEWEST_SCREENSHOTS = 2 * FOLDS
 LABELS_PER_OPTION = 15
 """A question gets biases only with this many labels for each of its options."""
 _SMALLEST_GAIN = 0.001
-"""In log loss. A parameter must gain this much on held-out screenshots, and more than the gain's standard error."""
+"""A parameter must lower the held-out log loss by this much, and by more than the gain's standard error."""
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class Change:
     other_answer: Outcome
     other_probability: float
     expected: tuple[Outcome, ...]
-    """Empty without a label."""
+    """The right outcomes, or nothing if the question has no label."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def compare_examples(found: Examples, other: Examples) -> Comparison:
 
 
 def _pairs(found: Examples, other: Examples) -> Iterator[tuple[Example, Example]]:
-    """By the same request or, where the questions were reworded, by the same id and the same screenshot."""
+    """Pair examples by their request or, where the questions were reworded, by their id and screenshot."""
     by_key = {example.key: example for example in other.examples}
     by_id = {(repr(example.id), example.subject): example for example in other.examples}
     for example in found.examples:

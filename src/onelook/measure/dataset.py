@@ -28,14 +28,14 @@ class Example:
     key: str
     questions: Mapping[str, Question]
     labels: Mapping[str, Label]
-    """Only of the questions that have one."""
+    """The label of each question that has one."""
     answers: Mapping[str, Answer]
     request: Callable[[], Request]
     """Reads the request with its images. It raises `RequestError` if they are gone or have changed."""
 
     @property
     def subject(self) -> str:
-        """Equal for examples about the same screenshot or text, which must not be split between fitting and testing."""
+        """A hash of the screenshot or text. Examples that share it must not be split between fitting and testing."""
         return subject_of(self.key)
 
 
@@ -47,9 +47,9 @@ class Examples:
     """Lines, rows and cells that are left out."""
     notes: list[str] = field(default_factory=list)
     count: int = 0
-    """Of the lines or rows, with those that failed or have no label."""
+    """The number of lines or rows, including those that failed or have no label."""
     model: ModelIdentity | None = None
-    """What gave the answers, if they say."""
+    """The model that gave the answers, if they record it."""
 
     def labelled(self) -> list[Example]:
         return [example for example in self.examples if example.labels]
@@ -60,7 +60,7 @@ class Examples:
         return "row" if is_sheet(self.path) else "line"
 
     def check_complete(self) -> None:
-        """Figures that leave something out must not pass for the whole."""
+        """Raise if any line or cell was left out, so that partial figures do not pass for the whole."""
         if (failed := len(self.failures)) and is_sheet(self.path):
             raise OnelookError(f"{failed:,} of the cells in {self.path} could not be used, and are in no figure")
         if failed:

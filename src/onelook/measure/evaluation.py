@@ -48,7 +48,7 @@ class ScoredAnswer:
 
 @dataclass(frozen=True)
 class Cut:
-    """What acting only on answers at or above the threshold would give. No accuracy where there are none."""
+    """What acting only on answers at or above the threshold would give. `accuracy` is None if there are none."""
 
     threshold: float
     coverage: float
@@ -69,7 +69,7 @@ class Evaluation:
     confusion: dict[str, dict[str, dict[str, int]]]
     """Counts by question id, then by the label, then by the answer."""
     thresholds: dict[str, Threshold]
-    """By question id, if there is a target."""
+    """Each question id's threshold, if there is a target."""
     mistakes: list[ScoredAnswer]
     failures: list[Failure]
     notes: list[str]

@@ -57,5 +57,5 @@ def fitted_model(found: Examples) -> tuple[str, str, Calibration]:
 
 
 def probabilities(given: Answer) -> list[float]:
-    """In the order of the outcomes, and all above zero, so that each has a logarithm."""
+    """An answer's probabilities in the order of its outcomes, all above zero so that each has a logarithm."""
     return [probability or _SMALLEST for probability in distribution(given).values()]

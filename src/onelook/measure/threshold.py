@@ -19,7 +19,7 @@ from onelook.protocol.errors import SetupError
 
 RISK = 0.05
 _LARGEST_FORECAST = 100
-"""How many times more labels than there are can still be named as what would do."""
+"""The forecast of how many labels are needed gives up at this many times the present number."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def check_target(target: float) -> None:
 
 
 def fewest_labels(target: float, risk: float = RISK) -> int:
-    """So many answers, all of them right, are the least that can show the target."""
+    """The fewest answers that can show the target, which they do only if all of them are right."""
     return math.ceil(math.log(risk) / math.log(target))
 
 

@@ -79,7 +79,7 @@ class Workload:
 
 
 def headline_workloads() -> list[Workload]:
-    """No two share a state, and no question repeats within one, so neither a cache nor a prefix tree skips any."""
+    """The four workloads. No two share a state, and none repeats a question, so nothing can be skipped as known."""
     return [
         make_workload("text", _TREE, _ABOUT_THE_TREE),
         make_workload("eight-questions", screenshot(640, 480, seed=0), _ABOUT_A_SCREEN),
@@ -89,7 +89,7 @@ def headline_workloads() -> list[Workload]:
 
 
 def warm_up_workload(with_image: bool) -> Workload:
-    """It runs every stage once at little cost, and leaves the system prompt's state in the cache."""
+    """A small request that runs every stage once, and leaves the system prompt's state in the cache."""
     state = screenshot(64, 64, seed=3) if with_image else "window"
     return make_workload("warm-up", state, {"Wait.": ["Yes", "No"]})
 

@@ -29,6 +29,8 @@ def _rms_norm(weights: Weights, name: str, config: TextConfig) -> Norm:
 
 
 class DeltaNet:
+    """A Gated DeltaNet mixer. `index` counts the layers of this kind, and picks its part of the state."""
+
     def __init__(self, weights: Weights, config: TextConfig, index: int) -> None:
         self.ops, self.index = weights.ops, index
         self.qkvz = weights.linear("in_proj_qkv", "in_proj_z")
@@ -48,6 +50,8 @@ class DeltaNet:
 
 
 class Attention:
+    """A gated attention mixer. `index` counts the layers of this kind, and picks its part of the KV cache."""
+
     def __init__(self, weights: Weights, config: TextConfig, index: int) -> None:
         self.ops, self.index, self.head_size = weights.ops, index, config.head_dim
         self.queries, self.key_values = weights.linear("q_proj"), weights.linear("k_proj", "v_proj")

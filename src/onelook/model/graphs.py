@@ -35,7 +35,7 @@ _log = logging.getLogger("onelook")
 
 
 class GraphedModel(Model):
-    """What has no graph runs the same kernels, launched one by one."""
+    """A model that replays CUDA graphs. Work that fits no graph runs the same kernels, launched one by one."""
 
     ops: Recordable
 
@@ -121,7 +121,7 @@ class DecoderGraphs:
         self._hidden[: len(hidden)] = hidden
 
     def _trial(self, model: Model, adapter: AdapterKey | None, bucket: int, tokens: int) -> Trial:
-        """A prefix and two branches, which depend on `tokens` in every way, on pools of their own."""
+        """A made-up pass of a prefix and two branches. Its sizes, values and pools all differ with `tokens`."""
         rng, state, third = np.random.default_rng(tokens), model.new_state(), tokens // 3
         state.reserve(1, tokens)
         pools = [pool.zero_().flatten(0, 1) for pool in (*state.slots, *state.rows)]

@@ -27,7 +27,7 @@ class Model:
         self.head = self.table if config.tie_word_embeddings else weights.stored("lm_head.weight")
         self.decoder = Decoder(weights, config.text)
         self.multiplications = sum(view.shape[0] * view.shape[1] for _, views in weights.linears for view in views)
-        """Roughly what a token costs."""
+        """Roughly how many multiplications the decoder spends on one token."""
         self.vision = VisionTower(weights.under("visual"), config.vision) if config.vision else None
         self._weights = weights
         self._head_loras = {
@@ -57,7 +57,7 @@ class Model:
         adapter: AdapterKey | None,
         progress: Callable[[float], None],
     ) -> Tensor:
-        """One pass. See `Decoder`."""
+        """Run one pass of the decoder, and return the float32 hidden state of each of the batch's output tokens."""
         return self.decoder(embeddings, self._tensor(positions), batch, state, adapter, progress)
 
     def logits(self, hidden: Tensor, tokens: Sequence[int] | None, adapter: AdapterKey | None = None) -> Logits:

@@ -8,7 +8,7 @@ from onelook.ops.interface import DeltaState, KeyValues, Ops
 
 
 class State:
-    """Pools for all layers. A slot or row holds anything until a pass writes it."""
+    """The pools of slots and rows for all layers. A slot or row is uninitialized until a pass writes it."""
 
     def __init__(self, config: TextConfig, ops: Ops) -> None:
         attention_layers = config.layer_types.count("full_attention")

@@ -70,7 +70,7 @@ class VisionTower:
         return self.down(functional.gelu(self.up(x, adapter)), adapter).clone()
 
     def multiplications(self, patches: int) -> int:
-        """Roughly what an image costs."""
+        """Roughly how many multiplications an image takes: in the projections, the MLPs and attention."""
         width = self.config.hidden_size
         return self.config.depth * patches * width * (4 * width + 2 * self.config.intermediate_size + 2 * patches)
 

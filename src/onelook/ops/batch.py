@@ -30,6 +30,8 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
+    """The runs of one pass. It has nothing to do with `onelook batch`, whose files are in the `batch` package."""
+
     runs: tuple[Run, ...]
 
     def layout(self, make: Callable[..., T], *arguments: Hashable) -> T:

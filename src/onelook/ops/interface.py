@@ -49,7 +49,7 @@ class Norm(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """Float32 `[tokens, pairs]`. Channel `i` of a head turns with channel `pairs + i`; later ones stay."""
+    """RoPE's angles, as float32 `[tokens, pairs]`. Channel `i` of a head turns with `pairs + i`; later ones stay."""
 
     cos: Tensor
     sin: Tensor
@@ -76,19 +76,19 @@ class DeltaState(NamedTuple):
 
 
 class KeyValues(NamedTuple):
-    """One layer's rows: `[rows, key heads, head size]` each."""
+    """One layer's KV cache. Both tensors are `[rows, key heads, head size]`."""
 
     keys: Tensor
     values: Tensor
 
 
 class Ops(Protocol):
-    """Inputs may be views, but their last dimension is contiguous."""
+    """The operations that the model calls. Inputs may be views, but their last dimension is contiguous."""
 
     device: torch.device
     dtype: torch.dtype
     precision: str
-    """The name of the matrix products' type."""
+    """The precision of the matmuls, by the name that `--dtype` gives it."""
 
     def describe(self) -> Backend: ...
 

@@ -1,6 +1,6 @@
 """Index tensors with which the plain ops treat many runs of a batch in one call.
 
-Every call to PyTorch is dear on a GPU, so the tree is walked once a pass, here on the host, and never by a layer.
+Every call to PyTorch is costly on a GPU, so the tree is walked once a pass, here on the host, and never by a layer.
 """
 
 from collections.abc import Iterator

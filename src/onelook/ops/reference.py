@@ -13,6 +13,7 @@ from onelook.ops.interface import NO_LORAS, Backend, DeltaState, DeltaWeights, K
 from onelook.ops.plain_linear import FoldedLinear, PlainLinear
 
 VOCABULARY_BLOCK = 2048
+"""How many rows of the output head are converted to float32 at a time."""
 
 
 class ReferenceOps:

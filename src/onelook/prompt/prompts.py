@@ -43,7 +43,7 @@ class Prompt:
     labels: tuple[int, ...] | None
     """The tokens whose logits are wanted. None asks for the whole vocabulary."""
     images: tuple[tuple[int, Picture], ...] = ()
-    """Each picture, after the index of its first token."""
+    """Each picture, paired with the index of its first token."""
     fixed: int = 0
     """The number of tokens before `Mark.FIXED`."""
     shared: tuple[int, ...] = ()
@@ -106,7 +106,7 @@ class Prompter:
     """Builds the prompts of one model, and refuses any over `max_tokens`."""
 
     def __init__(self, tokenizer: Tokenizer, config: Config, max_tokens: int, words: str | None = None) -> None:
-        """`words` replaces the checkpoint's pattern for splitting text, for a model that was trained with another."""
+        """`words` replaces the pre-tokenizer's regular expression, for a model that was trained with another."""
         self.tokenizer, self.config, self.max_tokens = tokenizer, config, max_tokens
         self.text = TextTokenizer(tokenizer, words)
         self._constants: dict[str, Indexes] = {}
@@ -117,7 +117,7 @@ class Prompter:
         self._constants |= {part: self.text.encode(part) for part in parts if isinstance(part, str)}
 
     def for_request(self) -> Self:
-        """One that tokenizes each text once. It serves a single request, so that no client can time another's text."""
+        """A copy that tokenizes each text once. It serves one request, so that no client can time another's text."""
         prompter = copy.copy(self)
         prompter._cache = _TokenCache(dict(self._constants))
         return prompter

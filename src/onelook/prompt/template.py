@@ -13,7 +13,7 @@ from onelook.protocol.errors import RequestError
 
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 _TURN = Control("<|im_start|>")
-_SURROGATES = 0xD800
+_SURROGATES = 0xD800  # the first of Unicode's surrogate code points
 
 
 class ChatTemplate:

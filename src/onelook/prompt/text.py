@@ -23,10 +23,11 @@ These are the start of a line that is not indented, a space or quotation mark af
 _CHUNK = 4096
 """A long text is cut about this often, so that texts that begin alike share their chunks."""
 _PROBE = 1 << 15
+"""How far to search for a place to cut, in characters, and how much of a huge text is tokenized at a time."""
 
 
 class TextTokenizer:
-    """Knows no added tokens, special or not, so that no text can become one."""
+    """A tokenizer without the added tokens, special or not, so that no text can become one."""
 
     def __init__(self, tokenizer: Tokenizer, words: str | None = None) -> None:
         """`words` replaces the tokenizer's own pattern for words."""

@@ -22,7 +22,7 @@ class Transcript:
     def add(self, token: int) -> str:
         self._tokens.append(token)
         self._held += self._stream.step(self._tokenizer, token) or ""
-        return self._release(self._settled())
+        return self._release(self._safe_length())
 
     def finish(self) -> str:
         """What was held back. A character that was cut short becomes U+FFFD."""
@@ -31,7 +31,8 @@ class Transcript:
         self._held = self._tokenizer.decode(self._tokens, skip_special_tokens=True)[len(self.text) :]
         return self._release(len(self._held))
 
-    def _settled(self) -> int:
+    def _safe_length(self) -> int:
+        """How much of the held text cannot be the start of a stop string."""
         held = self._held
         may_stop = (start for start in range(len(held)) if any(stop.startswith(held[start:]) for stop in self._stops))
         return next(may_stop, len(held))

@@ -88,6 +88,6 @@ def _check_text(text: str, loc: Location) -> str:
 def _check_number(number: float | None, loc: Location) -> float | None:
     if isinstance(number, float) and not math.isfinite(number):
         raise RequestError(f"{number} is not a JSON number", loc)
-    if isinstance(number, int) and number.bit_length() > 1024:
+    if isinstance(number, int) and number.bit_length() > 1024:  # beyond the range of a float
         raise RequestError("the number is too large", loc)
     return number

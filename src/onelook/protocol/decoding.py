@@ -69,7 +69,7 @@ def _decode_rows(file: bytes, places: NDArray[np.intp], region: Region) -> Pixel
 
 @contextmanager
 def _opened(image: Image) -> Iterator[PIL.Image.Image]:
-    """Whatever goes wrong in the block is the image's fault."""
+    """Open the image with Pillow. Any exception inside the block is reported as a fault of the image."""
     source = image.source
     try:
         if isinstance(source, bytes):
@@ -97,6 +97,7 @@ def _header(opened: PIL.Image.Image, wanted: Region | None) -> Header:
     width, height = opened.size
     _check_area(width, height)
     tiles = (tile.extents or (0, 0, width, height) for tile in getattr(opened, "tile", ()))
+    # A sound file's strips cover each pixel once for each channel at most, so eight times is a safe bound.
     if sum((right - left) * (bottom - top) for left, top, right, bottom in tiles) > 8 * width * height:
         raise RequestError("the image is damaged: its strips cover it many times over")
     if _orientation(opened) > 4 and opened.format != "TIFF":  # Pillow gives a TIFF's size as it is when upright
@@ -150,7 +151,7 @@ def _strips(image: PIL.Image.Image, region: Region) -> Iterator[PIL.Image.Image]
 def _to_eight_bits(grey: PIL.Image.Image) -> PIL.Image.Image:
     """Pillow's `convert` would clip 16-bit grey, where it should be scaled."""
     levels = np.asarray(grey).clip(0, 65535).astype(np.uint32)
-    scaled = PIL.Image.fromarray(((levels + 128) // 257).astype(np.uint8))
+    scaled = PIL.Image.fromarray(((levels + 128) // 257).astype(np.uint8))  # 65,535 / 255 is 257, and 128 rounds
     if "transparency" in grey.info:
         scaled.putalpha(PIL.Image.fromarray(levels != grey.info["transparency"]))
     return scaled

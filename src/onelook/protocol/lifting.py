@@ -1,5 +1,7 @@
 """Finding the images in JSON values, in all the forms that clients and other APIs write them.
 
+To *lift* an image is to take it out of a value, and leave its reference in its place.
+
 An image that stayed in a prompt as text would get a confident answer about something else. So whatever is plainly
 meant as an image is either read, or refused with the reason.
 """

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _SIGNATURE_BYTES = 8
+_FRAME_BYTES = 12
+"""A chunk has eight bytes of length and type before its content, and four of checksum after it."""
 _FOR_PIXELS = (b"IHDR", b"PLTE", b"tRNS", b"eXIf")
 _TEXT = (b"tEXt", b"zTXt", b"iTXt")
 _ORIENTATION_KEYWORDS = (b"Raw profile type exif", b"XML:com.adobe.xmp", b"exif")
@@ -41,7 +43,7 @@ def without_repeated_rows(file: bytes) -> tuple[bytes, NDArray[np.intp]] | None:
     The result is None for an interlaced, huge or faulty file, which Pillow then takes as it is.
     """
     (kind, header), *others = _chunks(file)
-    if kind != b"IHDR" or len(header) != _HEADER.size + 12 or any(kind == b"IHDR" for kind, _ in others):
+    if kind != b"IHDR" or len(header) != _HEADER.size + _FRAME_BYTES or any(kind == b"IHDR" for kind, _ in others):
         return None
     width, height, depth, colour, *methods, interlaced = _HEADER.unpack(header[8:-4])
     row_bytes = 1 + (width * depth * _CHANNELS[colour] + 7) // 8  # the first is the number of the row's filter
@@ -78,8 +80,8 @@ def _chunks(file: bytes) -> Iterator[tuple[bytes, memoryview]]:
     start, kind, view = _SIGNATURE_BYTES, b"", memoryview(file)
     while start + 8 <= len(file) and kind != b"IEND":
         length, kind = struct.unpack_from(">I4s", file, start)
-        yield kind, view[start : start + length + 12]
-        start += length + 12
+        yield kind, view[start : start + length + _FRAME_BYTES]
+        start += length + _FRAME_BYTES
 
 
 def _may_hold_orientation(kind: bytes, chunk: memoryview) -> bool:

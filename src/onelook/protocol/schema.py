@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from onelook.protocol.errors import RequestError
 
 _MANY_FIELDS = 64
+"""An object with more fields than this is searched for an unknown one before pydantic sees it."""
 _PLAIN_WORDS = {
     "missing": "this field is required",
     "extra_forbidden": "unknown field",

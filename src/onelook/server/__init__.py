@@ -1,1 +1,1 @@
-"""HTTP routes in front of an engine."""
+"""The HTTP server. `app.py` puts `routes/` and `plumbing/` together, and `standalone.py` or `ray_app/` runs it."""

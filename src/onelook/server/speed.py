@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from onelook.engine.engine import Engine
 
 _TYPICAL_TOKENS = 1500  # 1,000 for a screenshot of 1280 by 800, and the rest for eight short questions
-_SDK_TIMEOUT = 10
+_SDK_TIMEOUT = 10  # the official SDK's default, in seconds
 _PROBE_SIZE = (448, 288)
 _PROBES, _PROBE_SECONDS = 3, 1.0
 

@@ -31,9 +31,9 @@ class Dataset:
     held_out: list[Subject]
     largest_pass: PassSize
     image_tokens: int
-    """Of all the distinct screenshots."""
+    """The tokens of all the distinct screenshots together."""
     digest: str
-    """Changes with any prompt, pixel or label."""
+    """A hash that changes with any prompt, pixel or label."""
 
 
 def group_by_subject(examples: Sequence[Example]) -> list[list[Example]]:

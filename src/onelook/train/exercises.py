@@ -23,6 +23,8 @@ from onelook.protocol.schema import at
 
 
 class Exercise(NamedTuple):
+    """One prompt to train on, with its right answers."""
+
     prompt: Prompt
     right: list[int]
     """The places, among the prompt's labels, of the answers that count as right."""

@@ -112,7 +112,10 @@ def _attention_bytes(text: TextConfig, itemsize: int, size: PassSize) -> int:
 
 
 def _delta_net_bytes(text: TextConfig, size: PassSize) -> int:
-    """All of it is float32. Each branch is padded to whole chunks, and each chunk keeps a state and nine squares."""
+    """What a DeltaNet keeps, all in float32. The factors count the tensors that `ops/delta_rule.py` leaves to autograd.
+
+    Each branch is padded to whole chunks. For each head, a chunk keeps a state and nine `[chunk, chunk]` matrices.
+    """
     heads, key_size, value_size = text.linear_num_value_heads, text.linear_key_head_dim, text.linear_value_head_dim
     channels, chunk = 2 * text.linear_num_key_heads * key_size + heads * value_size, CHUNK_SIZES[0]
     per_head = 5 * key_size + 7 * value_size + 9 * chunk + key_size * value_size // chunk
@@ -121,5 +124,5 @@ def _delta_net_bytes(text: TextConfig, size: PassSize) -> int:
 
 
 def _block_bytes(vision: VisionConfig, itemsize: int) -> int:
-    """What a block of the tower keeps for one patch."""
+    """What a block of the tower keeps for one patch: two float32 residuals, seven activations, and two of the MLP's."""
     return vision.hidden_size * (2 * _FLOAT32 + 7 * itemsize) + 2 * vision.intermediate_size * itemsize

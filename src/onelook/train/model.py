@@ -24,7 +24,7 @@ _recomputed = partial(torch.utils.checkpoint.checkpoint, use_reentrant=False, pr
 
 
 class TrainableModel(Model):
-    """Its passes must each hold whole prompts: no state is kept from one to the next."""
+    """A model with LoRAs that learn. Each pass must hold whole prompts: no state is kept from one to the next."""
 
     def __init__(self, checkpoint: Checkpoint, ops: "DifferentiableOps", adapters: Adapters) -> None:
         super().__init__(checkpoint, ops, _TrainableWeights(checkpoint, ops, adapters=adapters))
@@ -91,7 +91,7 @@ class _TrainableWeights(Weights):
         return _TrainableLinear(super().linear(*names), parts, loras)
 
     def loras(self, *names: str) -> Loras:
-        """The frozen layers get none."""
+        """The frozen layers get no LoRAs, since `_TrainableLinear` adds the ones that learn."""
         return {}
 
 

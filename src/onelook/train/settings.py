@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from onelook.protocol.errors import SetupError
 
 RANK, ALPHA = 16, 32.0
-"""Those of Cua-S1's adapters."""
+"""The default rank and alpha, which are those of Cua-S1's adapters."""
 
 
 @dataclass(frozen=True)
 class Settings:
-    """`docs/train.md` says more about each."""
+    """The flags of `onelook train`. `docs/train.md` says more about each."""
 
     epochs: int = 4
     learning_rate: float = 1e-4
@@ -19,7 +19,7 @@ class Settings:
     """The share of the screenshots that is never trained on, and measures each epoch."""
     freeze_vision: bool = False
     rank: int | None = None
-    """Of a new adapter, as is `alpha`. An adapter that is continued keeps its own."""
+    """`rank` and `alpha` apply to a new adapter. An adapter that is continued keeps its own."""
     alpha: float | None = None
     seed: int = 0
     recompute: bool | None = None

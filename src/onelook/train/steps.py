@@ -16,6 +16,7 @@ from onelook.train.passes import Passes
 
 MAX_GRADIENT_NORM = 1.0
 _LEAST_PROBABILITY = 1e-15
+"""It is added to the right answers' probability, so that the log loss stays finite."""
 
 
 class HeldOutScore(NamedTuple):

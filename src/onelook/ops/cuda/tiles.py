@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 _VALUES_A_PROGRAM = 4096
+"""About how many values one Triton program of an elementwise kernel takes."""
 
 
 class Tuning(NamedTuple):

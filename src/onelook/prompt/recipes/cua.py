@@ -36,7 +36,7 @@ class Cua:
         self.letters = [prompter.token(letter) for letter in LETTERS]
 
     def ask(self, request: Request, pictures: Sequence[Picture], variants: Sequence[Variant]) -> Plan[list[Logits]]:
-        """More options than letters go in even groups, whose winners meet in a second round."""
+        """Over 26 options are asked in even groups, the heats. Their winners meet in a second round, the final."""
         groups = {name: _even_groups(len(option_keys(question))) for name, question in request.questions.items()}
         check_prompt_count(sum(len(groups[variant.name]) for variant in variants))
         prompts = _Prompts(self, request, pictures)

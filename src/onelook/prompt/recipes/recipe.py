@@ -37,7 +37,7 @@ class Recipe:
         }
 
     def _probabilities(self, question: Question, logits_by_shift: dict[int, Logits]) -> Probabilities:
-        """The sum over the orders is taken of logarithms, so that a high temperature finds even the unlikeliest."""
+        """Average over the orders and calibrate, in log space: a high temperature brings tiny probabilities back."""
         with np.errstate(invalid="ignore"):  # logits that are not finite give NaN, which `answer` reports
             unrotated = [np.roll(_log_softmax(logits), shift) for shift, logits in logits_by_shift.items()]
             summed = np.logaddexp.reduce(unrotated)

@@ -8,6 +8,7 @@ from onelook.protocol.errors import OverloadedError
 _LARGEST_BODIES = 8
 """The budget has room for this many bodies of the largest size."""
 _LARGE_RESPONSE = 2**16
+"""A response with more bytes than this keeps its lease until the client has read it."""
 
 
 class BodyBudget:

@@ -28,8 +28,8 @@ class Health(BaseModel):
     x_known_fingerprints: dict[str, str] = Field(
         description="Each fingerprint under which this model may have stored answers, with its precision."
     )
-    x_model_fingerprint: str = Field(description="Of the model and its recipe alone. A calibration is tied to it.")
-    x_calibration: Calibration | None = Field(None, description="The one in force. It needs a key, if there are keys.")
+    x_model_fingerprint: str = Field(description="A hash of the model and its recipe, which a calibration names.")
+    x_calibration: Calibration | None = Field(None, description="The calibration in force. Needs a key if any is set.")
     x_notice: str | None = Field(None, description="What to know before trusting this model's answers.")
 
 
