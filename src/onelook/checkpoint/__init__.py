@@ -1,6 +1,6 @@
 """Find, check and map configs, weights and adapters. Nothing here imports torch until a tensor is asked for."""
 
-from onelook.checkpoint.adapter import Adapter, AdapterKey, Lora
+from onelook.checkpoint.adapter import Adapter, AdapterKey, StoredLora
 from onelook.checkpoint.checkpoint import Checkpoint
 from onelook.checkpoint.config import Config, TextConfig, VisionConfig
 from onelook.checkpoint.faults import BrokenCheckpointError
@@ -14,8 +14,8 @@ __all__ = [
     "BrokenCheckpointError",
     "Checkpoint",
     "Config",
-    "Lora",
     "Preprocessing",
+    "StoredLora",
     "TensorView",
     "TextConfig",
     "VisionConfig",

@@ -29,8 +29,8 @@ WEIGHTS = "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)
-class Lora:
-    """Adds `scale · x Aᵀ Bᵀ` to a linear layer's output."""
+class StoredLora:
+    """One module's LoRA as it lies in the adapter's file. It adds `scale · x Aᵀ Bᵀ` to a linear layer's output."""
 
     a: TensorView
     b: TensorView
@@ -40,7 +40,7 @@ class Lora:
 @dataclass(frozen=True)
 class Adapter:
     name: str
-    modules: Mapping[str, Lora]
+    modules: Mapping[str, StoredLora]
 
     def tensors(self) -> dict[str, TensorView]:
         pairs = ((_matrix_names(module), (lora.a, lora.b)) for module, lora in self.modules.items())
@@ -59,7 +59,7 @@ def adapter_folders(folder: Path) -> dict[AdapterKey | None, Path]:
 
 def read_loras(
     folder: Path, base: Shapes, weights: Mapping[str, TensorView], vision_only: bool
-) -> tuple[dict[str, Lora], AdapterKey]:
+) -> tuple[dict[str, StoredLora], AdapterKey]:
     """The adapter's modules, and whether its names show that it was made on the text model or on the whole one."""
     settings = read_settings(folder)
     if not (folder / WEIGHTS).exists():
@@ -84,7 +84,7 @@ def read_loras(
     loras = {}
     for module, scale in scales.items():
         a, b = _matrix_names(module)
-        loras[module] = Lora(found[a], found[b], scale)
+        loras[module] = StoredLora(found[a], found[b], scale)
     return loras, "text" if tower is None else "multimodal"
 
 

@@ -46,7 +46,7 @@ class TemplateFile:
 
 
 def read_template(folder: Path) -> TemplateFile | None:
-    """From its own file, or from one of the two JSON files where older versions of Transformers kept it."""
+    """The template in its own file, or in one of the two JSON files where older versions of Transformers kept it."""
     if os.path.lexists(folder / TEMPLATE):
         return TemplateFile(folder / TEMPLATE, read_text(folder, TEMPLATE))
     for name in "chat_template.json", "tokenizer_config.json":

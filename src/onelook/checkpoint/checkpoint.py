@@ -48,7 +48,7 @@ class Checkpoint:
         return self._text.vocabulary.folder
 
     def tokenizer(self) -> "Tokenizer":
-        """A fresh one, which the caller may change. It has all added tokens, and never truncates or pads."""
+        """A fresh tokenizer, which the caller may change. It has all added tokens, and never truncates or pads."""
         return self._text.vocabulary.tokenizer()
 
     def chat_template(self) -> str:
@@ -57,7 +57,7 @@ class Checkpoint:
         return self._text.template.text
 
     def stop_token_ids(self) -> frozenset[int]:
-        """The configs name only the end of a document, but a chat also stops at the end of a turn."""
+        """The tokens that end a generation: a document's end, which the configs name, and a turn's end."""
         return self._text.end_of_document_ids | self._text.vocabulary.end_of_turn_ids()
 
     def adapter_for(self, key: AdapterKey) -> Adapter | None:

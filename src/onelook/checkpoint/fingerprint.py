@@ -15,13 +15,13 @@ from onelook.protocol.errors import CheckpointError
 _PRECISIONS = ("float32", "bfloat16", "int16", "int8")
 _DIGITS = 16
 _SAMPLE_BYTES = 1024
-_BYTE_TOKENS = 256
+_BYTE_TOKENS = 256  # a byte-level vocabulary starts with one token for each byte
 
 
 @dataclass(frozen=True)
 class Fingerprints:
     model: str
-    """Of the model and its recipe alone, whatever the precision, the pixel limit and the calibration."""
+    """A hash of the model and its recipe alone, whatever the precision, the pixel limit and the calibration."""
     current: str
     known: Mapping[str, str]
     """Each fingerprint that answers of this model and these settings may be stored under, with its precision."""

@@ -30,7 +30,7 @@ _PUBLISHED = Preprocessing(65_536, 16_777_216, (0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
 
 
 @dataclass(frozen=True)
-class _Settings:
+class _ImageSettings:
     min_pixels: Size
     max_pixels: Size
     image_mean: tuple[_Mean, _Mean, _Mean]
@@ -69,7 +69,7 @@ def read_preprocessing(folder: Path, vision: VisionConfig) -> Preprocessing:
     for name in area:
         if isinstance(limit := fields[name], float) and limit.is_integer():  # typed as 1e6, for example
             fields[name] = int(limit)
-    settings = typed(_Settings, fields, where)
+    settings = typed(_ImageSettings, fields, where)
     if settings.min_pixels > settings.max_pixels:
         refuse(where, [f"the least area ({settings.min_pixels}) is above the greatest ({settings.max_pixels})"])
     return Preprocessing(settings.min_pixels, settings.max_pixels, settings.image_mean, settings.image_std)

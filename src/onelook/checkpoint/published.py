@@ -31,7 +31,7 @@ class PublishedFile:
 
     def matches(self, path: Path) -> bool:
         digest = hashlib.sha256()
-        if len(self.digest) == 40:
+        if len(self.digest) == 40:  # a Git blob id, which is a SHA-1
             digest = hashlib.sha1(b"blob %d\0" % self.size, usedforsecurity=False)
         with path.open("rb") as file:
             return hashlib.file_digest(file, lambda: digest).hexdigest() == self.digest

@@ -63,7 +63,7 @@ class MappedFile:
             raise CheckpointError(f"{self.path} cannot be mapped into memory: {error}") from None
 
     def release(self, start: int, end: int) -> None:
-        """Touching a page also maps its neighbours, so the range is widened to take those too."""
+        """Give back these bytes' pages, and their neighbours, which the system maps along with a touched page."""
         start, end = max(0, start - start % mmap.PAGESIZE - _NEIGHBOURS_BYTES), min(end + _NEIGHBOURS_BYTES, self.size)
         if hasattr(mmap, "MADV_DONTNEED"):
             self.map.madvise(mmap.MADV_DONTNEED, start, end - start)

@@ -34,7 +34,7 @@ class _Token:
 
 
 @dataclass(frozen=True)
-class _Settings:
+class _TokenizerSettings:
     added_tokens_decoder: dict[int, _Token] = field(default_factory=dict)
     eos_token: str | _Token | None = None
 
@@ -51,7 +51,7 @@ class Vocabulary:
     folder: Path = field(compare=False)
     """Where `tokenizer.json` lies."""
     content: bytes = field(repr=False)
-    settings: _Settings
+    settings: _TokenizerSettings
     config: Config
 
     def tokenizer(self) -> "Tokenizer":
@@ -101,7 +101,7 @@ class Vocabulary:
 
 
 def read_vocabulary(folders: Sequence[Path], config: Config) -> Vocabulary:
-    """From the first of `folders` that has a tokenizer. They lead from an adapter's own folder to the base's."""
+    """Read the first of `folders` that has a tokenizer. They lead from an adapter's own folder to the base's."""
     home = _first_with(folders, _TOKENIZER)
     if home is None:
         raise CheckpointError(
@@ -109,7 +109,7 @@ def read_vocabulary(folders: Sequence[Path], config: Config) -> Vocabulary:
         )
     nearer = folders[: folders.index(home)]
     where = _first_with(nearer, _SETTINGS) or home
-    settings = typed(_Settings, read_optional_json(where, _SETTINGS), where / _SETTINGS)
+    settings = typed(_TokenizerSettings, read_optional_json(where, _SETTINGS), where / _SETTINGS)
     vocabulary = Vocabulary(home, read_bytes(home, _TOKENIZER), settings, config)
     if slow := _first_with(nearer, _SLOW_VOCABULARY):
         _check_same_words(slow, vocabulary)
