@@ -28,7 +28,7 @@ KEYS = 96
 WEIGHT_BITS = 14
 """A query's largest attention weight in a block is scaled to `2 ** WEIGHT_BITS`."""
 _VALUE_LENGTH = min(INT16_LENGTH, 2e9 / 2**WEIGHT_BITS / math.sqrt(KEYS))
-"""With it, by Cauchy-Schwarz, a channel of values times a block of weights stays within 32 bits."""
+"""Each channel of values is scaled to this length. By Cauchy-Schwarz, its product with the weights fits in int32."""
 MASKED = -1e30
 """The score of a key that does not count."""
 _LEAST_SQUARE = 2.0**-28

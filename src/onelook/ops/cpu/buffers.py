@@ -21,7 +21,7 @@ _CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
 
 
 class _Spares(threading.local):
-    """They belong to an engine's thread, and go when it ends."""
+    """Blocks of memory that are free for reuse. Each engine's thread has its own, which are freed when it ends."""
 
     def __init__(self) -> None:
         self.blocks: deque[NDArray[np.float32]] = deque(maxlen=SPARES)

@@ -23,6 +23,7 @@ from onelook.ops.delta_rule import L2_EPS
 from onelook.ops.interface import DeltaState, DeltaWeights
 
 CHUNK = 32
+"""How many tokens are convolved at a time, and then taken past each strip."""
 
 
 def delta_net(qkvz: Tensor, ba: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch) -> Tensor:

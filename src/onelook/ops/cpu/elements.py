@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 
 from onelook.ops.cpu.codegen import CONTRACT, F32, I8, I16, I32, bits_of, call, shaped_as, shuffle
 from onelook.ops.cpu.hardware import has, has_arm_dot_product
@@ -68,6 +68,7 @@ def _pmaddubsw(builder: Any, sums: Any, left: Any, right: Any) -> Any:
 
 def _sdot(builder: Any, sums: Any, left: Any, right: Any) -> Any:
     """LLVM does not detect this instruction on ARM Linux and would refuse its intrinsic, so it is named outright."""
+    binding.initialize_native_asmparser()  # Numba does not, and LLVM aborts on assembly text without it.
     signature, code = ir.FunctionType(sums.type, [sums.type] * 3), ".arch_extension dotprod\nsdot $0.4s, $2.16b, $3.16b"
     return builder.asm(signature, code, "=w,0,w,w", [sums, left, right], side_effect=False)
 
@@ -78,7 +79,7 @@ INT16_VNNI = Element("int16 (VNNI)", 2, functools.partial(_vnni, "vpdpwssd"))
 INT8_PORTABLE = Element("int8", 4, functools.partial(_portable, I8))
 INT8_VNNI = Element("int8 (VNNI)", 4, functools.partial(_vnni, "vpdpbusd"), offset=128)
 INT8_X86 = Element("int8 (16-bit sums)", 4, _pmaddubsw, offset=128, group=16, block=64)
-"""Its sums leave room only for coarser steps, and shorter blocks make up for that."""
+"""For x86 without VNNI. Values must be small for their sums to fit in 16 bits, and more scales limit the error."""
 INT8_ARM = Element("int8 (dot product)", 4, _sdot)
 
 _VNNI = has("avx512vnni") if has("avx512f") else has("avxvnni")

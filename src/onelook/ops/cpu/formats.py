@@ -1,6 +1,6 @@
 """The one table that turns `--dtype` and the CPU into weight formats.
 
-A weight format is a `Linear` that owns its rounding, packing and multiplying. A new one needs a row here.
+A weight format is a `Linear` that owns its rounding, packing and multiplying. A new one needs a case in `formats`.
 """
 
 from collections.abc import Callable, Sequence

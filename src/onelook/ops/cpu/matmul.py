@@ -25,8 +25,9 @@ STREAMED_BYTES = 8 << 20
 PLAIN, ADD_NORM, SWIGLU, GELU = range(4)
 """What `quantize_tokens` can compute on the way, so that its result is never stored in floats."""
 _TILES_THAT_FETCH_A_BLOCK = 6
-"""It takes this many tiles that prefetch one line a turn to cover the next block."""
+"""An ordinary tile prefetches about a sixth of the next block of weights. With fewer tiles, the first fetches all."""
 LORA_DEPTH = 256
+"""How many channels of a tile of tokens are transposed at a time for the LoRA's first product."""
 _LORA_TILE = Tile(FLOAT32, lanes=LINE)
 
 
@@ -172,7 +173,10 @@ def matmul(
 
 @inlined
 def _place(task: int, panels: int, shares: int, threads: int) -> tuple[int, int, int]:
-    """A task's panel, the end of that panel's group, and its share. Every share meets a group before the next group."""
+    """A task's panel, the end of that panel's group, and its share of the tokens.
+
+    Tasks are ordered by group of panels, then by share, then by panel, so a group is read from memory only once.
+    """
     group = PANELS_A_THREAD * threads
     first = task // (group * shares) * group
     end = min(first + group, panels)

@@ -37,6 +37,7 @@ GROUP_LENGTH = 178
 _PAIR_LIMIT = 126
 """Two neighbouring int8 values may add up to 128 after rounding. More, times a byte, could saturate 16 bits."""
 _TINY = 1e-18
+"""The least scale, which keeps a row of zeros from dividing by zero."""
 
 
 def words_for(element: Element, size: int) -> int:

@@ -168,7 +168,7 @@ class _TileCode:
         self._turns(sums, _INDEX(0), turns)
         done = self.builder.mul(turns, _INDEX(_turn(self.tile.steps)))
         with cgutils.for_range(self.builder, self.words, start=done) as loop:
-            _keep_rolled(self.builder)
+            _compiler_barrier(self.builder)
             self._steps(sums, loop.index, "D")
         return sums
 
@@ -251,8 +251,8 @@ def _words_of(steps: str) -> list[tuple[str, range]]:
     return [(step, range(_turn(steps[:i]), _turn(steps[: i + 1]))) for i, step in enumerate(steps)]
 
 
-def _keep_rolled(builder: Any) -> None:
-    """An empty statement with an unknown effect, which stops LLVM from moving loads across it."""
+def _compiler_barrier(builder: Any) -> None:
+    """An empty statement with an unknown effect. LLVM cannot hoist loads across it into registers that sums need."""
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 

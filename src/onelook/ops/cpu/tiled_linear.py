@@ -28,6 +28,7 @@ from onelook.ops.interface import Lora, Loras, Norm
 UNPACKED_BYTES = 8 << 20
 """How much of a weight that is not packed yet is quantized at a time. It should stay in the last-level cache."""
 _SUM_SHARES = 16
+"""Columns are summed in this many parts whatever the number of threads, so that the rounding is always the same."""
 _NO_VECTOR, _NO_MATRIX, _NO_PANELS = (np.empty((0,) * dimensions, np.float32) for dimensions in (1, 2, 3))
 
 
