@@ -117,7 +117,7 @@ def test_a_wrong_position_while_decoding_fails(options, monkeypatch):
 def test_other_pixels_and_other_tokens_are_named(options, monkeypatch):
     patches = images.Picture.patches
     monkeypatch.setattr(images.Picture, "patches", lambda *arguments: patches(*arguments) + 1 / 127.5)
-    monkeypatch.setattr(cua, "THINK", "<thinking>")
+    monkeypatch.setattr(cua, "_CLOSING", tuple("<thinking>" if x is cua.THINK else x for x in cua._CLOSING))
     (verdict,) = check_parity(options, SHOT).decisions
     assert (verdict.passed, verdict.pixels, verdict.token_ids) == (False, False, False)
 

@@ -81,7 +81,8 @@ def test_a_huge_channel_with_small_weights_behind_it_costs_less_than_in_bfloat16
 
 def test_winograd_and_direct_steps_give_the_same_bits():
     """The rows of one sign give the largest sums that there can be, and the lone values the largest words."""
-    rows = torch.cat([torch.ones(8, 800), -torch.ones(8, 800), torch.eye(800), -torch.eye(800), weights(30, 800)])
+    lone = torch.eye(800) + weights(800, 800) / 1024  # Beside exact zeros, a sum that overflowed would go unnoticed.
+    rows = torch.cat([torch.ones(8, 800), -torch.ones(8, 800), lone, -lone, weights(30, 800)]).bfloat16().float()
     other = Tile(INT16_PORTABLE, "DD" if "W" in INT16_TILE.steps else "DW")
     ours, expected = layer(INT16_TILE, [rows])(rows), rows @ rows.T
     assert torch.equal(ours, layer(other, [rows])(rows))
