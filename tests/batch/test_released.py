@@ -11,6 +11,7 @@ from onelook.batch.run import run_batch
 from onelook.measure.calibration import calibrate
 from onelook.measure.comparison import compare
 from onelook.measure.evaluation import evaluate
+from onelook.protocol.calibration import Calibration
 from onelook.protocol.errors import SetupError
 from support.batches import read_lines, read_rows, text_lines, write_lines
 from support.servers import serving, url
@@ -82,3 +83,36 @@ def test_json_lines_under_a_csv_name_become_a_sheet(demo):
     assert run_batch(demo, "requests.jsonl", "answers.csv").reused == 6
     assert [row["id"] for row in read_rows(Path("answers.csv"))] == [f"s{n}" for n in range(6)]
     assert evaluate("requests.jsonl", "answers.csv").accuracy == evaluate("answers.csv").accuracy == score
+
+
+@pytest.mark.parametrize("output", ["answers.jsonl", "answers.csv"])
+def test_they_are_not_rewritten_while_an_answered_image_cannot_be_read(demo, output):
+    before = Path("answers.jsonl").rename(output).read_bytes()
+    Path("1.png").rename("away.png")
+    with pytest.raises(SetupError, match=r"line 2 of requests\.jsonl.*1\.png"):
+        run_batch(demo, "requests.jsonl", output)
+    assert Path(output).read_bytes() == before
+    assert evaluate("requests.jsonl", output).accuracy.count == 10
+    Path("away.png").rename("1.png")
+    assert run_batch(demo, "requests.jsonl", output).reused == 6
+
+
+def test_an_answer_whose_image_is_lost_can_be_given_up(demo):
+    Path("1.png").unlink()
+    write_lines(Path("answers.jsonl"), [line for line in read_lines(Path("answers.jsonl")) if line["x_index"] != 1])
+    assert run_batch(demo, "requests.jsonl", "answers.jsonl").reused == 5
+
+
+@pytest.mark.parametrize("key", [None, "wrong"])
+def test_a_server_that_hides_its_calibration_does_not_erase_the_recorded_one(key):
+    Path("calibration.json").write_text(Calibration(temperatures={"noul": 2.0}).model_dump_json(exclude_none=True))
+    source, out = write_lines(Path("in"), text_lines(1)), Path("out")
+    engine = onelook.load("demo", device="cpu", dtype="float32", warm_up=False, calibration="calibration.json")
+    with engine, serving(engine, api_key="right") as server:
+        with onelook.connect(url(server), api_key="right") as client:
+            run_batch(client, source, out)
+            assert run_batch(client, source, out).reused == 1
+        before = out.read_bytes()
+        with onelook.connect(url(server), api_key=key) as client, pytest.raises(SetupError, match="--api-key"):
+            run_batch(client, source, out)
+    assert out.read_bytes() == before and read_lines(out)[0]["x_model"]["calibration"]

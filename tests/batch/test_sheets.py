@@ -295,3 +295,87 @@ def test_a_linked_folder_works_and_a_private_sheet_stays_private(rows):
     result = run_batch(ScriptedEngine(), "shots", SHEET, questions=QUESTIONS)
     assert (result.reused, [failure.place for failure in result.failures]) == (6, ["shots/secret.png"])
     assert SHEET.stat().st_mode & 0o777 == 0o600
+
+
+def insert_a_first_screenshot(rows):
+    """Notes each row's screenshot in it and renumbers them all. Returns the notes that the names should then have."""
+    write_rows(SHEET, [row | {"notes": f"shade {number}"} for number, row in enumerate(rows)])
+    for number in reversed(range(6)):
+        Path(f"shots/{number}.png").rename(f"shots/{number + 1}.png")
+    shot(Path("shots/0.png"), 100)
+    return {f"shots/{number + 1}.png": f"shade {number}" for number in range(6)} | {"shots/0.png": ""}
+
+
+def notes_by_file():
+    return {row["file"]: row["notes"] for row in read_rows(SHEET)}
+
+
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
+MORE_QUESTIONS = QUESTIONS | {"sync": {"type": "noul", "instructions": "Is sync on?"}}
+
+
+def test_rows_move_once_if_the_run_is_interrupted(rows):
+    wanted = insert_a_first_screenshot(rows)
+    with pytest.raises(KeyboardInterrupt):
+        batch(ScriptedEngine(interrupt), questions=MORE_QUESTIONS)
+    batch(questions=MORE_QUESTIONS)
+    assert notes_by_file() == wanted
+
+
+def test_rows_move_once_if_the_run_is_interrupted_while_it_arranges_the_answers(rows, monkeypatch):
+    wanted = insert_a_first_screenshot(rows)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("onelook.batch.records.encode", interrupt)
+        batch()
+    batch()
+    assert notes_by_file() == wanted
+
+
+def test_rows_move_once_if_the_answers_are_deleted_and_unused_ones_remain(rows):
+    wanted = insert_a_first_screenshot(rows)
+    batch(questions=MORE_QUESTIONS)
+    Path("answers.csv.jsonl").unlink()
+    batch(ScriptedEngine(), questions={"sync": MORE_QUESTIONS["sync"]})
+    assert notes_by_file() == wanted
+
+
+def test_a_lines_labels_reach_the_sheet_once_its_image_can_be_read(tmp_path):
+    line = text_lines(1)[0] | {"state": {"image": {"path": "late.png"}}, "expected": {"q": "Dark"}}
+    source, sheet = write_lines(tmp_path / "in", [line]), tmp_path / "out.csv"
+    assert len(run_batch(ScriptedEngine(), source, sheet).failures) == 1
+    shot(tmp_path / "late.png", 0)
+    run_batch(ScriptedEngine(), source, sheet)
+    assert [row["q_expected"] for row in read_rows(sheet)] == ["Dark"]
+
+
+def test_a_faulty_label_costs_only_itself(tmp_path):
+    expected = {"theme": "Blue", "unknown": 1, "dialog": True}
+    line = {"state": "a window", "questions": QUESTIONS, "expected": expected}
+    run_batch(ScriptedEngine(), write_lines(tmp_path / "in", [line]), sheet := tmp_path / "out.csv")
+    assert [(row["theme_expected"], row["dialog_expected"]) for row in read_rows(sheet)] == [("", "yes")]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("abc", "xbc"), ("abc", "bcd"), ("abc", "bac"), ([None, "b", "c"], "abc"), ("abc", [None, "b", "c"])],
+    ids=["renamed", "renumbered", "swapped", "given an id", "id removed"],
+)
+def test_a_row_follows_its_line_to_another_id(tmp_path, old, new):
+    def run_with(ids):
+        """The lines share their text, so only the questions tell them apart."""
+        lines = [
+            {"id": id, "state": "a window", "questions": {"q": QUESTIONS["theme"] | {"instructions": f"Pane {n}?"}}}
+            for n, id in enumerate(ids)
+        ]
+        run_batch(ScriptedEngine(), write_lines(tmp_path / "in", lines), sheet)
+        return read_rows(sheet)
+
+    sheet = tmp_path / "out.csv"
+    write_rows(sheet, [row | {"q_expected": "Dark", "notes": n} for n, row in enumerate(run_with(old))])
+    for ids in (new, new, old):
+        found = [(None if row["id"].startswith("request-") else row["id"], row["notes"]) for row in run_with(ids)]
+        assert found == [(id, str(n)) for n, id in enumerate(ids)]
+        assert evaluate(sheet).accuracy.count == 3

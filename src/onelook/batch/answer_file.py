@@ -36,7 +36,7 @@ class AnswerFile:
         self._offsets: dict[str, int] = {}
         self._unused_offsets: dict[str, int] = {}
         self._unused_size = 0
-        for record in records.read_records(path, source):
+        for record in records.read_records(path, source, to_rewrite=True):
             if record.answers:
                 self._index(record.key, record.id, record.offset)
                 if record.model not in self._models:
@@ -74,8 +74,13 @@ class AnswerFile:
 
             yield append
 
-    def arrange(self, items: Sequence[Item], errors: Mapping[int, Result]) -> None:
-        """Write each item's answer, or else its error from `errors` by index. An item with neither gets no line."""
+    def arrange(
+        self, items: Sequence[Item], errors: Mapping[int, Result], before_replacing: Callable[[], None] | None = None
+    ) -> None:
+        """Write each item's answer, or else its error from `errors` by index. An item with neither gets no line.
+
+        `before_replacing` is called when the new file is written, and the old one stays if it fails.
+        """
         keys, ids = {item.key for item in items}, {repr(item.id) for item in items}
         staying = [
             (key, id, offset)
@@ -95,6 +100,10 @@ class AnswerFile:
             for key, id, offset in staying:
                 written.append((key, id, draft.tell()))
                 draft.write(records.encode(read(key, offset) | records.head(key, None, id, self._model)))
+            if before_replacing:
+                draft.flush()
+                os.fsync(draft.fileno())
+                before_replacing()
         self._lines, self._offsets = written, {key: offset for key, _, offset in written}
 
     def _set_aside(self, keys: set[str]) -> None:

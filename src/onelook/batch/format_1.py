@@ -30,8 +30,12 @@ class Format1Keys:
         """None if the input is another one. An answer whose images have changed gets a key that no request has."""
         if not 0 <= index < self._lengths.get(input_hash, 0):
             return None
-        key, images_now = self._requests[index]
+        key, images_now, _ = self._requests[index]
         return key if images_now == images_hash else f"{input_hash}{index}.{images_hash}"
+
+    def unreadable(self, index: int) -> str | None:
+        """Which line this is and why its request cannot be read now, if so. Its answer's key is then unknown."""
+        return self._requests[index][2]
 
     @cached_property
     def _lengths(self) -> dict[str, int]:
@@ -43,8 +47,11 @@ class Format1Keys:
         return lengths
 
     @cached_property
-    def _requests(self) -> list[tuple[str, str | None]]:
+    def _requests(self) -> list[tuple[str, str | None, str | None]]:
+        """For each line, its key, and either the hash of its images or why it cannot be read."""
         return [
-            (item.key, None if isinstance(request, RequestError) else short_hash(image_bytes(request))[:_DIGITS])
+            (item.key, None, f"{item.place} of {item.path} cannot be read ({request})")
+            if isinstance(request, RequestError)
+            else (item.key, short_hash(image_bytes(request))[:_DIGITS], None)
             for item, request in self._file or ()
         ]

@@ -85,6 +85,9 @@ class RunningModel:
             return "were given with another --max-pixels"
         if (dtype := self._precisions[earlier.fingerprint]) != self._precisions[now.fingerprint]:
             return f"were computed in {dtype}, not {now.dtype}: --dtype {dtype} resumes them"
+        if earlier.calibration and not now.calibration:
+            # The fingerprint shows that the calibration is in force. A run would rewrite the answers without it.
+            return "have a calibration that the server shows only with its key: the right --api-key resumes them"
         if earlier.orders != now.orders:
             return f"were given with other orders of the options: --orders {earlier.orders} resumes them"
         return None

@@ -59,8 +59,11 @@ def holds_answers(path: Path) -> bool:
         return re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"x_origin"', file.read(64)) is not None
 
 
-def read_records(path: Path, source: RequestSource | None = None) -> Iterator[Record]:
-    """Every whole line. `source` is needed only for answers in format 1, which do not identify their requests."""
+def read_records(path: Path, source: RequestSource | None = None, *, to_rewrite: bool = False) -> Iterator[Record]:
+    """Every whole line. `source` is needed only for answers in format 1, which do not identify their requests.
+
+    `to_rewrite` refuses such an answer while its request cannot be read, since format 2 could never find it again.
+    """
     if not path.exists():
         return
     if not path.is_file():
@@ -70,7 +73,7 @@ def read_records(path: Path, source: RequestSource | None = None) -> Iterator[Re
         for number, line in enumerate(file, 1):
             try:
                 if line.strip():
-                    yield _parse(json.loads(line), offset, path, format_1_keys)
+                    yield _parse(json.loads(line), offset, path, format_1_keys, to_rewrite)
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 if not _is_torn(line):
                     problem = f"is damaged at line {number}" if offset else "was not written by onelook batch"
@@ -84,7 +87,9 @@ def _is_torn(line: bytes) -> bool:
     return not line.endswith(b"\n") and (start.startswith(_START) or _START.startswith(start))
 
 
-def _parse(fields: dict[str, Any], offset: int, path: Path, format_1_keys: format_1.Format1Keys) -> Record:
+def _parse(
+    fields: dict[str, Any], offset: int, path: Path, format_1_keys: format_1.Format1Keys, to_rewrite: bool
+) -> Record:
     model: ModelIdentity | str
     if old := format_1.ORIGIN.fullmatch(fields["x_origin"]):
         key, model = format_1_keys.key(old[1], old[3], fields["x_index"]), old[2]
@@ -92,6 +97,11 @@ def _parse(fields: dict[str, Any], offset: int, path: Path, format_1_keys: forma
             raise SetupError(
                 f"{path} was written by onelook 0.1.0, which tied answers to the whole of their input. Run "
                 "`onelook batch` once on that input as it was: this asks nothing again, and frees the input for edits"
+            )
+        if to_rewrite and "error" not in fields and (problem := format_1_keys.unreadable(fields["x_index"])):
+            raise SetupError(
+                f"{problem}, so its answer from onelook 0.1.0 would be lost. Make it readable again, or give the "
+                f"answer up: delete the line with x_index {fields['x_index']} from {path}"
             )
     else:
         version, key = _ORIGIN.findall(fields["x_origin"])[0]

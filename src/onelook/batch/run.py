@@ -100,9 +100,8 @@ class BatchRun:
         if self._sheet and self._sheet.adopt_original(model):
             self._answers = AnswerFile(self.answers_path, self._source, for_sheet=True)
         self._answers.continue_with(model)
-        if self._sheet and (names := self._sheet.follow_screenshots(items)):
-            self._note(f"Check the labels of what has changed since it was labelled ({len(names):,}): {some(names)}")
-        self._save(items, {})
+        # Rows and answers take their new names together: after a stop in between, the rows would move a second time.
+        self._save(items, {}, before_replacing=self._follow_renames)
         pending = [index for index, item in enumerate(items) if item.key not in self._answers]
         reused = len(items) - len(pending)
         if reused:
@@ -173,8 +172,14 @@ class BatchRun:
             items.append(replace(item, questions=questions, expected=expected))
         return items
 
-    def _save(self, items: list[Item], errors: dict[int, Result]) -> None:
-        self._answers.arrange(items, errors)
+    def _follow_renames(self) -> None:
+        if self._sheet and (names := self._sheet.follow_renames(self._items)):
+            self._note(f"Check the labels of what has changed since it was labelled ({len(names):,}): {some(names)}")
+
+    def _save(
+        self, items: list[Item], errors: dict[int, Result], before_replacing: Callable[[], None] | None = None
+    ) -> None:
+        self._answers.arrange(items, errors, before_replacing)
         if self._sheet:
             self._sheet.save(items)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onelook.batch.answer_file import unused_path
-from onelook.batch.items import Item, RequestSource
+from onelook.batch.items import Item
 from onelook.batch.labels import SEPARATOR, outcome_names, read_cell, read_expected
 from onelook.batch.records import Record, holds_answers, read_records
 from onelook.batch.table import KEY_COLUMNS, Table, plain_title, read_table
@@ -107,7 +107,8 @@ class Sheet:
                     continue
                 known = [each for each in given[name] if question in each.answers and question in each.questions]
                 # If the answers have been deleted, a probability beside the cell shows that a run wrote it.
-                if any(_shows(text, each, question) for each in known) if known else self.table.get(row, probability):
+                share = self.table.get(row, probability)
+                if any(_shows(text, each, question) for each in known) or _is_from_another_run(share, known, question):
                     continue
                 raise SetupError(
                     f"{self.table.place(row, column)}: {text[:60]!r} is not the model's answer. This column belongs "
@@ -122,7 +123,8 @@ class Sheet:
         mark = self._decimal_mark(probability for _, probability, _ in columns.values())
         for item in items:
             name, record = item_name(item), by_key.get(item.key)
-            if name and name not in rows:
+            # Labels are copied only into a new row, so a labelled line gets its row once its questions can be read.
+            if name and name not in rows and (item.key or item.expected is None):
                 rows[name] = [self._add_row(item)]
             for row in rows.get(name, ()):
                 for question, (answer, probability, _) in columns.items():
@@ -152,10 +154,11 @@ class Sheet:
         """A new row starts with the line's own labels. Faulty ones are left for `eval` on the lines to report."""
         row = self.table.add_row()
         self.table.set(row, self.key_column, row_name(item.id, item.key))
-        with suppress(RequestError):
-            for question, label in read_expected(item.expected, item.questions).items():
-                names = outcome_names(item.questions[question])
-                self.table.set(row, self._add_columns(question)[2], f" {SEPARATOR} ".join(names[i] for i in label))
+        for question, given in item.expected.items() if isinstance(item.expected, dict) else ():
+            with suppress(RequestError):
+                if label := read_expected({question: given}, item.questions).get(question):
+                    names = outcome_names(item.questions[question])
+                    self.table.set(row, self._add_columns(question)[2], f" {SEPARATOR} ".join(names[i] for i in label))
         return row
 
     def _add_columns(self, question: str) -> tuple[int, int, int]:
@@ -177,9 +180,9 @@ def record_name(record: Record) -> str:
     return _comparable(row_name(record.id, record.key))
 
 
-def all_records(answers: Path, source: RequestSource | None = None) -> list[Record]:
+def all_records(answers: Path) -> list[Record]:
     """The earlier answers, and then the present ones, which therefore win in a dictionary."""
-    return [*read_records(unused_path(answers)), *read_records(answers, source)]
+    return [*read_records(unused_path(answers)), *read_records(answers)]
 
 
 def find_answers(sheet: Sheet) -> list[Path]:
@@ -217,6 +220,13 @@ def _shows(text: str, record: Record, question: str) -> bool:
     except RequestError:
         # It names no outcome, but a spreadsheet may have read the answer as a date in its own language.
         return any(char.isdigit() for char in answer) and any(char.isdigit() for char in text)
+
+
+def _is_from_another_run(share: str, known: Sequence[Record], question: str) -> bool:
+    """Whether a probability cell belongs to none of the `known` answers. A short one may be rounded, or typed."""
+    if not known or not re.fullmatch(r"[01][.,][0-9]{6,}", share):
+        return bool(share) and not known
+    return all(abs(float(share.replace(",", ".")) - _answer_of(each, question)[1]) > 1e-6 for each in known)
 
 
 def _comparable(name: str) -> str:
