@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import json
 import os
@@ -92,7 +93,7 @@ def test_only_the_needed_files_are_fetched_once_each_into_the_usual_cache(hub, b
     assert scan.warnings == []
 
 
-def test_a_cached_branch_moves_only_when_pulled(hub, base):
+def test_a_cached_branch_moves_only_when_pulled(hub, base, cache):
     hub.publish("me/model", base, OLD)
     open_checkpoint("me/model")
     write_json(base / "onelook.json", {"recipe": "cua"})
@@ -101,7 +102,8 @@ def test_a_cached_branch_moves_only_when_pulled(hub, base):
     assert (open_checkpoint("me/model").name, hub.requests) == (f"me/model@{OLD}", [])
     result = run("pull", "--model", "me/model")
     assert "9 files match their published hashes" in result.stderr
-    assert hub.downloads() == [("onelook.json", 0)]
+    if file_download.are_symlinks_supported(cache):  # Without them, revisions cannot share a file.
+        assert hub.downloads() == [("onelook.json", 0)]
     assert result.stdout.strip() == str(open_checkpoint("me/model").folder)
     assert (open_checkpoint("me/model").recipe, open_checkpoint(f"me/model@{OLD}").recipe) == ("cua", None)
 
@@ -187,6 +189,8 @@ def test_hashes_find_a_cached_file_that_has_changed(cua):
     result = run("inspect", "--hashes")
     assert result.exit_code == 1
     assert f"{path} does not match its published hash; delete {path.resolve()}" in result.stderr
+    del result
+    gc.collect()  # Its traceback keeps the file mapped, and Windows deletes no such file.
     path.resolve().unlink()
     assert "12 files match" in run("pull").stderr
 

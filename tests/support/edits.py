@@ -14,7 +14,7 @@ LORA = "adapter_model.safetensors"
 
 @contextmanager
 def edited_json(path):
-    value = json.loads(path.read_text())
+    value = json.loads(path.read_bytes())
     yield value
     write_json(path, value)
 
