@@ -17,7 +17,7 @@ LARGE_FLOATS = 1 << 18
 """Below a megabyte, the allocator reuses memory well enough by itself."""
 SPARES = 8
 """A layer has fewer large results than this at a time."""
-_CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
+_CACHE_LINE = 64
 
 
 class _Spares(threading.local):
@@ -31,11 +31,13 @@ _spares = _Spares()
 
 
 def huge_pages(*shape: int) -> NDArray[np.float32]:
-    """A fresh, aligned float32 array. On Linux, NumPy asks for huge pages for large ones, and PyTorch does not."""
+    """A fresh float32 array. On Linux, NumPy asks for huge pages for large ones, and PyTorch does not.
+
+    It starts at a cache line. Starting it at a huge page would waste half of one at its end, for every weight.
+    """
     size = 4 * math.prod(shape)
-    alignment = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else _CACHE_LINE
-    raw = np.empty(size + alignment, np.uint8)
-    return raw[-raw.ctypes.data % alignment :][:size].view(np.float32).reshape(shape)
+    raw = np.empty(size + _CACHE_LINE, np.uint8)
+    return raw[-raw.ctypes.data % _CACHE_LINE :][:size].view(np.float32).reshape(shape)
 
 
 def array(*shape: int) -> NDArray[np.float32]:

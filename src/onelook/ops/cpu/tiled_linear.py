@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 from torch.nn import functional
 
@@ -110,7 +111,10 @@ class TiledLinear:
 
     def _quantized(self, weight: Array, allocate: buffers.Allocator) -> Array:
         panel = self.tile.right
-        out = allocate(-(-len(weight) // LANES), self.blocks, panel_size(panel, self.depth))
+        # The last block may be shorter than the others. The next panel starts right after it, so no memory is wasted.
+        whole, last = panel_size(panel, self.depth), panel_size(panel, self.words - (self.blocks - 1) * self.depth)
+        memory = allocate(-(-len(weight) // LANES), (self.blocks - 1) * whole + last)
+        out = as_strided(memory, (len(memory), self.blocks, whole), (memory.strides[0], 4 * whole, 4))
         scratch = workspace(scratch_for(panel, self.depth * panel.element.per_word))
         matmul.pack_weights(self.tile, weight, 1 / self.column_scales, work_queue(), scratch, out)
         return out
