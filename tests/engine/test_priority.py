@@ -37,6 +37,12 @@ class Queue:
         return leader, work
 
 
+def test_short_requests_of_about_one_size_go_in_order_and_a_much_smaller_one_first():
+    waiting = Queue(90, 70, 80, 10)
+    first, second, third, smallest = waiting.tickets
+    assert [waiting.step()[0] for _ in range(4)] == [smallest, first, second, third]
+
+
 @settings(max_examples=30)
 @given(st.lists(st.integers(SLICE + 1, 10 * SLICE), min_size=3, max_size=6), st.integers(1, SLICE))
 def test_a_request_that_fits_in_a_slice_waits_for_no_long_one_whenever_it_comes(costs, cost):

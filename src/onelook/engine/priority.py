@@ -54,8 +54,13 @@ class Ticket:
 
     @property
     def urgency(self) -> tuple[bool, float]:
-        """A sort key, smallest first. A started request holds memory, so only one of half its size interrupts it."""
-        return not self.short, self.remaining_cost / (2 if self.started else 1)
+        """A sort key, smallest first. A started request holds memory, so only one of half its size interrupts it.
+
+        Short requests count only by the power of two of their work. So those of about one size go in the order of their
+        arrival, and one that is a few tokens longer is not passed over again and again.
+        """
+        work = self.remaining_cost / (2 if self.started else 1)
+        return not self.short, int(work).bit_length() if self.short else work
 
     def pending(self) -> list[Node]:
         """The nodes that it waits for, parents first."""
