@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import subprocess
@@ -7,7 +6,7 @@ import sys
 import pytest
 from tokenizers import Tokenizer
 
-from onelook.checkpoint import memory, open_checkpoint
+from onelook.checkpoint import cgroups, open_checkpoint
 from onelook.protocol.errors import CheckpointError, SetupError
 from support.checkpoints import CHAT_TEMPLATE, write_json
 from support.edits import LORA, SHARDS, edited_json, set_field
@@ -180,19 +179,18 @@ def test_generation_stops_on_the_end_of_a_document_and_of_a_turn(base, oracle):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has such limits")
-def test_too_little_memory_says_what_to_do(base, oracle, tmp_path, monkeypatch):
-    checkpoint, limit = open_checkpoint(base), tmp_path / "memory.max"
+def test_too_little_memory_says_what_to_do(base, oracle, monkeypatch):
+    checkpoint, limits = open_checkpoint(base), []
     weights = sum(p.numel() for name, p in oracle.model("multimodal").named_parameters() if "lora" not in name)
-    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", [limit])
-    limit.write_text("max\n")
+    monkeypatch.setattr(cgroups, "memory_limits", lambda: limits)
     checkpoint.check_memory(4)
-    limit.write_text(json.dumps(2 * weights))
+    limits.append(2 * weights)
     checkpoint.check_memory(2)
     with pytest.raises(SetupError, match=r"pass --dtype bfloat16 .* or --dtype int8"):
         checkpoint.check_memory(4)
-    limit.write_text(json.dumps(2 * weights - 1))
+    limits.append(2 * weights - 1)
     with pytest.raises(SetupError, match="available: pass --dtype int8"):
         checkpoint.check_memory(2)
-    limit.write_text(json.dumps(weights))
+    limits.append(weights)
     with pytest.raises(SetupError, match="available: close other programs"):
         checkpoint.check_memory(2)

@@ -102,7 +102,7 @@ class Checkpoint:
             narrower = f"pass {' or '.join(fitting)}, " if fitting else ""
             raise SetupError(
                 f"{self.name} needs {needed / 1e9:.1f} GB of memory and {available / 1e9:.1f} GB is available: "
-                f"{narrower}close other programs, raise the container's limit, or choose a smaller --model"
+                f"{narrower}close other programs, raise the container's or service's limit, or choose a smaller --model"
             )
 
     @property
