@@ -3,25 +3,22 @@
 import math
 import os
 import threading
-from pathlib import Path
 
 import psutil
 import torch
 
+from onelook.checkpoint import cgroups
+
 _ONE_CHANGE_AT_A_TIME = threading.Lock()
 
 
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """`OMP_NUM_THREADS` or else the physical cores, within the affinity and the container's quota."""
+def usable_cores() -> int:
+    """`OMP_NUM_THREADS` or else the physical cores, within the affinity and the quota of a container or service."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     limits = [(asked.isdecimal() and int(asked)) or psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup versions 2 and 1
-        if (cgroup / names[0]).exists():
-            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
-            if quota.isdigit():
-                limits.append(math.ceil(int(quota) / int(period)))
+    limits += map(math.ceil, cgroups.cpu_limits())
     return min(limits)
 
 
