@@ -124,6 +124,7 @@ def test_text_stays_text(read, state):
         ({"before": "a.png", "after": "b.png"}, "state.before: a file name"),
         ({"goal": "Save", "screenshot": "https://example.com/1"}, "state.screenshot: URLs are never fetched"),
         ({"before": {"path": "a.png"}}, "state.before: paths are opened only for request files"),
+        ({"path": "saved.jfif"}, "state: paths are opened only for request files"),
         ([{"type": "image", "source": {"type": "url", "url": "https://example.com/a"}}], "state.0: URLs are never"),
         ([{"file_data": {"mime_type": "image/png", "file_uri": "gs://bucket/a"}}], "URLs are never fetched"),
         ([{"type": "input_image", "file_id": "file-1"}], "must hold an image"),

@@ -10,6 +10,8 @@ SIGNATURE_BYTES = 768
 """How much of a file `format_of` needs. An SVG may open with a declaration and comments."""
 READABLE = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 """The formats that onelook decodes, by Pillow's names for them."""
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".avif", ".tif", ".tiff")
+"""How the names of such files end. Chrome on Windows saves a JPEG as `.jfif`."""
 
 _SIGNATURES = re.compile(
     rb"""(?P<PNG>\x89PNG\r\n\x1a\n)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from onelook.protocol.errors import Location, RequestError
 from onelook.protocol.folders import Folders
-from onelook.protocol.formats import READABLE, SIGNATURE_BYTES, format_of
+from onelook.protocol.formats import IMAGE_SUFFIXES, READABLE, SIGNATURE_BYTES, format_of
 from onelook.protocol.image import DATA_URL_HEAD, REFERENCE, Image, decode_base64
 from onelook.protocol.schema import at
 
@@ -32,7 +32,7 @@ _CARRYING_KEYS = frozenset(
     | {"source", "resource", "inline_data", "inlineData", "file_data", "fileData", "file_uri", "fileUri", "file_id"}
 )
 
-_FILE_NAME = re.compile(r".{1,4096}\.(?:png|jpe?g|webp|gif|bmp|tiff?|avif|hei[cf])", re.IGNORECASE)
+_FILE_NAME = re.compile(rf".{{1,4096}}(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}|\.hei[cf])", re.IGNORECASE)
 _ADDRESS = re.compile(r"(?:https?|file)://", re.IGNORECASE)
 _IMAGE_FIELD = re.compile(r"(?:image|img|screenshot)s?(?:[_-]?(?:path|file|url)s?)?", re.IGNORECASE)
 _MAYBE_IMAGE_FIELDS = ("screen", "before", "after")  # which may just as well hold the address of a page
