@@ -65,8 +65,8 @@ def step(runner):
     """One turn of the model's loop, for jobs whose result is their logits."""
     if (chosen := runner.schedule()) is not None:
         runner.run(chosen, lambda: None)
-    for job, logits in runner.finish():
-        job.finish(logits)
+    for job, read_logits in runner.finish():
+        job.finish(read_logits())
         runner.remove(job)
 
 

@@ -205,11 +205,17 @@ def test_padding_changes_no_hidden_state(small, plain, lengths, replays):
 @pytest.mark.parametrize(("grid", "replays"), [((8, 8), 1), ((2, 6), 1), ((6, 12), 0)])
 def test_padding_changes_no_image_feature(small, plain, grid, replays):
     model, counts = small
-    before = counts.replays
+    features(model, (2, 2))
     for buffer in model.vision._inputs:
         buffer.fill_(torch.nan)
+    before = counts.replays
     assert close(features(model, grid), features(plain, grid), TOLERANCE)
     assert counts.replays - before == replays
+
+
+def test_images_of_one_size_share_their_places_and_no_other_size_does(small, plain):
+    for grid in (2, 6), (2, 6), (6, 2):
+        assert close(features(small[0], grid), features(plain, grid), TOLERANCE)
 
 
 @pytest.mark.skipif(INTERPRETED, reason="needs a GPU")

@@ -12,6 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from onelook.checkpoint import AdapterKey
 from onelook.engine.threads import EngineFuture
+from onelook.model.qwen import Logits
 from onelook.prompt.images import Picture
 from onelook.prompt.prompts import Plan, Prompt
 from onelook.protocol.chat import Chat
@@ -48,6 +49,10 @@ def timed(stage: str, jobs: Iterable["Job[Any]"]) -> Iterator[None]:
     yield
     for job in jobs:
         job.stats.seconds[stage] = job.stats.seconds.get(stage, 0) + time.perf_counter() - start
+
+
+ReadLogits = Callable[[], list[Logits]]
+"""Returns the logits of each of a job's prompts. It waits for a GPU that is still computing them."""
 
 
 class Opened(NamedTuple, Generic[T]):

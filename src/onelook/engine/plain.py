@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onelook.engine.jobs import Job, ModelStats, timed
+from onelook.engine.jobs import Job, ModelStats, ReadLogits, timed
 from onelook.engine.tree import positions_of
 from onelook.engine.vision_pass import VisionPass
 from onelook.model.qwen import Logits, Model
@@ -62,11 +62,11 @@ class PlainRunner:
         except Exception as error:
             job.fail(error)
 
-    def finish(self) -> list[tuple[Job[Any], list[Logits]]]:
+    def finish(self) -> list[tuple[Job[Any], ReadLogits]]:
         done = {job: own for job, own in self._jobs.items() if own.runnable and len(own.logits) == len(job.prompts)}
         for progress in done.values():
             progress.runnable = False
-        return [(job, progress.logits) for job, progress in done.items()]
+        return [(job, progress.logits.copy) for job, progress in done.items()]
 
     def _answer(self, job: Job[Any], number: int, between_layers: Callable[[], None]) -> Logits:
         model, prompt, generated = self.model, job.prompts[number], self._jobs[job].generated

@@ -18,10 +18,9 @@ from typing import Any, NamedTuple
 
 from onelook.engine.admission import Admission, deep_size
 from onelook.engine.distinct import DistinctTokens
-from onelook.engine.jobs import Job, timed
+from onelook.engine.jobs import Job, ReadLogits, timed
 from onelook.engine.threads import EngineThread
 from onelook.engine.tree import NODE_BYTES, TOKEN_BYTES
-from onelook.model.qwen import Logits
 from onelook.ops.threads import use_threads
 from onelook.prompt.images import Picture
 from onelook.prompt.prompts import Ask, Prefill, Prompt
@@ -69,9 +68,9 @@ class Preparer:
     def start(self, job: Job[Any]) -> None:
         self._quick.put(job, self._open(job))
 
-    def resume(self, job: Job[Any], logits: list[Logits]) -> None:
+    def resume(self, job: Job[Any], read_logits: ReadLogits) -> None:
         """Give a plan the logits that it asked for. It then has its answer, or prompts for another round."""
-        self._quick.put(job, self._later_round(job, logits))
+        self._quick.put(job, self._later_round(job, read_logits))
 
     def stop(self) -> None:
         """Wait for the threads to end. Every job must have ended."""
@@ -105,7 +104,9 @@ class Preparer:
         if parts.count_down():
             self._hand_over(job)
 
-    def _later_round(self, job: Job[Any], logits: list[Logits]) -> Steps:
+    def _later_round(self, job: Job[Any], read_logits: ReadLogits) -> Steps:
+        with timed("logits", [job]):  # This thread waits for a GPU, so that the model's can queue the next pass.
+            logits = read_logits()
         try:
             asked = job.plan.send(logits)
         except StopIteration as finished:

@@ -10,13 +10,14 @@ import torch
 
 from onelook.checkpoint import AdapterKey
 from onelook.engine.cache import Cache
-from onelook.engine.jobs import Job, ModelStats, timed
+from onelook.engine.jobs import Job, ModelStats, ReadLogits, timed
 from onelook.engine.pools import Pools
 from onelook.engine.priority import Priorities, Ticket, cost_of
 from onelook.engine.slices import Bounds, Slice
 from onelook.engine.tree import Node, PrefixTree, depth_first, nodes_above
 from onelook.engine.vision_pass import VisionPass
-from onelook.model.qwen import Logits, Model
+from onelook.model.qwen import Model
+from onelook.ops.transfers import download
 from onelook.prompt.images import Picture
 
 SMALLEST_SLICE = 64
@@ -121,7 +122,7 @@ class Scheduler:
         for ticket in step.group:
             ticket.remaining_cost = cost_of(ticket.pending())
 
-    def finish(self) -> list[tuple[Job[Any], list[Logits]]]:
+    def finish(self) -> list[tuple[Job[Any], ReadLogits]]:
         done = [x for x in self._tickets.values() if x.runnable and not any(leaf.left for leaf in reversed(x.order))]
         generations = [ticket for ticket in done if ticket.job.generates]  # they share one reading of the vocabulary
         finished = []
@@ -215,18 +216,19 @@ class Scheduler:
         else:
             group[0].job.fail(error)
 
-    def _project(self, group: list[Ticket]) -> list[tuple[Job[Any], list[Logits]]]:
+    def _project(self, group: list[Ticket]) -> list[tuple[Job[Any], ReadLogits]]:
         """Turn the leaves' hidden states into logits. The group is any number of generations, or one decision."""
         job = group[0].job
         hidden = torch.stack([leaf.hidden for ticket in group for leaf in ticket.leaves if leaf.hidden is not None])
         self.stats.rows_projected += len(hidden)
         if job.generates:
             rows = self.model.logits(hidden, None, job.adapter)
-            return [(ticket.job, [row]) for ticket, row in zip(group, rows, strict=True)]
+            return [(ticket.job, [row].copy) for ticket, row in zip(group, rows, strict=True)]
         labels = [prompt.labels or () for prompt in job.prompts]
         columns = {token: column for column, token in enumerate({token for own in labels for token in own})}
-        logits = self.model.logits(hidden, list(columns), job.adapter)
-        return [(job, [row[[columns[token] for token in own]] for row, own in zip(logits, labels, strict=True)])]
+        read = download(self.model.logits_on_device(hidden, list(columns), job.adapter))
+        picks = [[columns[token] for token in own] for own in labels]
+        return [(job, lambda: [row[own] for row, own in zip(read(), picks, strict=True)])]
 
 
 def _fill_pass(queue: list[Ticket]) -> tuple[list[Ticket], list[Node]]:

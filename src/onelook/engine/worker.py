@@ -12,10 +12,10 @@ import torch
 
 from onelook.checkpoint import Checkpoint
 from onelook.engine.admission import Admission
-from onelook.engine.jobs import Job, ModelStats
+from onelook.engine.jobs import Job, ModelStats, ReadLogits
 from onelook.engine.preparing import ImageReady, Preparer, RoundReady
 from onelook.engine.threads import EngineFuture, EngineThread, is_forked, on_engine_thread
-from onelook.model.qwen import Logits, Model
+from onelook.model.qwen import Model
 from onelook.prompt.images import Picture
 from onelook.prompt.prompts import Decode
 from onelook.protocol.errors import OnelookError
@@ -51,7 +51,7 @@ class Runner(Protocol[StepT]):
     def run(self, step: StepT, between_layers: Callable[[], None], /) -> None:
         """Compute it. A failure fails no job but the one that caused it. `between_layers` may raise to stop it."""
 
-    def finish(self) -> list[tuple[Job[Any], list[Logits]]]:
+    def finish(self) -> list[tuple[Job[Any], ReadLogits]]:
         """The jobs that have all they asked for, each with its prompts' logits. They wait until admitted again."""
 
     def clear_cache(self) -> None: ...
@@ -161,16 +161,16 @@ class Worker:
             for job in self.admission.jobs():
                 job.fail(error)
             return
-        for job, logits in finished:
+        for job, read_logits in finished:
             if job.generates:
-                self._sample(job, logits)
+                self._sample(job, read_logits)
             else:
-                self._preparer.resume(job, logits)
+                self._preparer.resume(job, read_logits)
 
-    def _sample(self, job: Job[Any], logits: list[Logits]) -> None:
+    def _sample(self, job: Job[Any], read_logits: ReadLogits) -> None:
         """A generation chooses its token on this thread, so that all running generations share the next pass."""
         try:
-            asked = job.plan.send(logits)
+            asked = job.plan.send(read_logits())
             assert isinstance(asked, Decode)
             job.next_token = asked.token
             self.runner.admit(job)

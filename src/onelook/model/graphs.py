@@ -21,7 +21,7 @@ from onelook.ops.check import summary
 from onelook.ops.cuda.recorder import Recordable, Trial, Work, record_checked
 from onelook.ops.cuda.tables import Capacity, Layout, PlacedBatch, addresses, place
 from onelook.ops.interface import Rotation
-from onelook.ops.layouts import upload
+from onelook.ops.transfers import staged
 
 TOKEN_BUCKETS: Sequence[int] = (16, 32, *range(64, 512, 64), *range(512, 2049, 128))
 IMAGE_BUCKETS: Sequence[int] = range(64, 1025, 64)
@@ -79,13 +79,9 @@ class GraphedModel(Model):
     ) -> Tensor:
         if self._passes and (bucket := self._passes.bucket(batch)):
             progress(0)
-            return self._passes.forward(embeddings, self._tensor(positions), batch, state, adapter, bucket)
+            return self._passes.forward(embeddings, positions, batch, state, adapter, bucket)
         placed = place(batch, _addresses(state), self.ops.device)
         return super().forward(embeddings, positions, placed, state, adapter, progress)
-
-    def _tensor(self, indexes: Indexes) -> Tensor:
-        """Uploads without waiting for the GPU, which may still be at work on the image."""
-        return upload(indexes, self.ops.device)
 
 
 class DecoderGraphs:
@@ -93,7 +89,7 @@ class DecoderGraphs:
         device, width, most = model.ops.device, model.config.text.hidden_size, TOKEN_BUCKETS[-1]
         self._decoder = model.decoder
         self._embeddings = torch.zeros((most, width), dtype=torch.float32, device=device)
-        self._positions = torch.zeros((3, most), dtype=torch.int64, device=device)
+        self._positions = torch.zeros((most, 3), dtype=torch.int64, device=device)
         self._hidden = torch.zeros((MAX_RUNS, width), dtype=torch.float32, device=device)
         largest = Layout(_capacity(most), len(_addresses(model.new_state())), device)
         self._layouts = {bucket: largest.part(_capacity(bucket)) for bucket in TOKEN_BUCKETS}
@@ -104,19 +100,25 @@ class DecoderGraphs:
         return next((bucket for bucket, layout in self._layouts.items() if layout.capacity.holds(need)), None)
 
     def forward(
-        self, embeddings: Tensor, positions: Tensor, batch: Batch, state: State, adapter: AdapterKey | None, bucket: int
+        self,
+        embeddings: Tensor,
+        positions: Indexes,
+        batch: Batch,
+        state: State,
+        adapter: AdapterKey | None,
+        bucket: int,
     ) -> Tensor:
         self._load(embeddings, positions, batch, state, bucket)
         self._replays[adapter, bucket]()
         return self._hidden[: len(batch.outputs)].clone()
 
-    def _load(self, embeddings: Tensor, positions: Tensor, batch: Batch, state: State, bucket: int) -> PlacedBatch:
+    def _load(self, embeddings: Tensor, positions: Indexes, batch: Batch, state: State, bucket: int) -> PlacedBatch:
         self._embeddings[: len(embeddings)] = embeddings
-        self._positions[:, : len(embeddings)] = positions
+        self._positions[: len(embeddings)].copy_(staged(positions.T.copy(), embeddings.device), non_blocking=True)
         return self._layouts[bucket].place(batch, _addresses(state))
 
     def _work(self, batch: PlacedBatch, state: State, adapter: AdapterKey | None, bucket: int) -> None:
-        inputs = self._embeddings[:bucket], self._positions[:, :bucket]
+        inputs = self._embeddings[:bucket], self._positions[:bucket].T
         hidden = self._decoder(*inputs, batch, state, adapter, lambda _: None)
         self._hidden[: len(hidden)] = hidden
 
@@ -129,7 +131,7 @@ class DecoderGraphs:
         branches = (Run(len(rows), 0, NO_SLOT, np.concatenate([prefix, rows]), True) for rows in (first, second))
         batch = Batch((Run(third, NO_SLOT, 0, prefix, output=False), *branches))
         embeddings = model.embed(rng.integers(len(model.table), size=tokens), [])
-        positions = torch.from_numpy(rng.integers(tokens, size=(3, tokens)))
+        positions = rng.integers(tokens, size=(3, tokens))
         placed = self._load(embeddings, positions, batch, state, bucket)
         return Trial(partial(self._work, placed, state, adapter, bucket), [self._hidden.zero_()[:2], *pools])
 
@@ -149,6 +151,7 @@ class GraphedTower(VisionTower):
         self._inputs = [torch.zeros((most * self._merged, n), dtype=torch.float32, device=device) for n in widths]
         self._count = torch.zeros(1, dtype=torch.int64, device=device)
         self._features = torch.zeros((most, config.out_hidden_size), dtype=self.ops.dtype, device=device)
+        self._loaded_grid = 0, 0
         self._loaded_places: tuple[Tensor, Rotation] | None = None
         self._replays: Replays = record_checked(recorder, adapters, IMAGE_BUCKETS, self._trial)
 
@@ -165,10 +168,13 @@ class GraphedTower(VisionTower):
         return (yield from steps)
 
     def _load(self, patches: Tensor, grid: tuple[int, int]) -> None:
-        residual, angles = self._place(grid)
-        for buffer, values in zip(self._inputs, (patches, residual, *angles), strict=True):
-            buffer[: len(values)] = values
-        self._count.fill_(len(patches))
+        self._inputs[0][: len(patches)] = patches
+        if grid != self._loaded_grid:  # an agent's screenshots nearly always have the same size
+            residual, angles = self._place(grid)
+            for buffer, values in zip(self._inputs[1:], (residual, *angles), strict=True):
+                buffer[: len(values)] = values
+            self._count.fill_(len(patches))
+            self._loaded_grid = grid
 
     def _place(self, grid: tuple[int, int]) -> tuple[Tensor, Rotation]:
         """A graph serves many grids, so it reads the places that `_load` has worked out."""
@@ -176,7 +182,7 @@ class GraphedTower(VisionTower):
 
     def _work(self, adapter: AdapterKey | None, bucket: int) -> None:
         patches, residual, cos, sin = (buffer[: bucket * self._merged] for buffer in self._inputs)
-        self._loaded_places, steps = (residual, Rotation(cos, sin)), super().encode(patches, (0, 0), adapter)
+        self._loaded_places, steps = (residual.clone(), Rotation(cos, sin)), super().encode(patches, (0, 0), adapter)
         try:
             with self.ops.first_patches(self._count):
                 while True:

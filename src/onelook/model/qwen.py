@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from onelook.model.vision import VisionTower
 from onelook.model.weights import Weights
 from onelook.ops.batch import Batch, Indexes
 from onelook.ops.interface import Lora, Ops
+from onelook.ops.transfers import upload
 
 Logits = NDArray[np.float32]
 
@@ -43,7 +43,7 @@ class Model:
 
     def embed(self, ids: Indexes, images: Iterable[tuple[int, Tensor]]) -> Tensor:
         """Float32 embeddings, with image features laid over the tokens from each given index on."""
-        embeddings = self.table[self._tensor(ids)].float()
+        embeddings = self.table[upload(ids, self.ops.device)].float()
         for start, features in images:
             embeddings[start : start + len(features)] = features
         return embeddings
@@ -58,19 +58,16 @@ class Model:
         progress: Callable[[float], None],
     ) -> Tensor:
         """Run one pass of the decoder, and return the float32 hidden state of each of the batch's output tokens."""
-        return self.decoder(embeddings, self._tensor(positions), batch, state, adapter, progress)
+        return self.decoder(embeddings, upload(positions, self.ops.device), batch, state, adapter, progress)
 
     def logits(self, hidden: Tensor, tokens: Sequence[int] | None, adapter: AdapterKey | None = None) -> Logits:
         """Float32 logits of the given tokens, or of the whole vocabulary, for each hidden state."""
         return self.logits_on_device(hidden, tokens, adapter).cpu().numpy()
 
     def logits_on_device(self, hidden: Tensor, tokens: Sequence[int] | None, adapter: AdapterKey | None) -> Tensor:
-        rows = slice(None) if tokens is None else self._tensor(np.array(tokens))
+        rows = slice(None) if tokens is None else upload(tokens, self.ops.device)
         logits = self.ops.logits(hidden, self.head[rows])
         if adapter in self._head_loras:
             down, up = self._head_loras[adapter]
             logits += hidden @ down.T @ up[rows].T
         return logits
-
-    def _tensor(self, indexes: Indexes) -> Tensor:
-        return torch.from_numpy(indexes).to(self.ops.device)

@@ -8,22 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from onelook.ops.batch import NO_SLOT, Batch, Indexes
+from onelook.ops.transfers import upload
 
 CHUNK_SIZES = (64, 32, 16, 8, 4, 2, 1)
 QUERY_BLOCK = 512
 """The most queries in one call to attention, which bounds its scores on devices that have no fused kernel."""
 SHARED_SCORES = 2**19
 """Runs share a call to attention while it has at most this many scores a head, counting those that are masked."""
-
-
-def upload(values: ArrayLike, device: torch.device) -> Tensor:
-    """Integers on the device. Only CUDA copies them in the background: MPS would read them after they are freed."""
-    host = torch.from_numpy(np.ascontiguousarray(values, dtype=np.int64))
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
 
 
 def cache_rows(batch: Batch, device: torch.device) -> Tensor:

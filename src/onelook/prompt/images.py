@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from onelook.checkpoint import Preprocessing, VisionConfig
+from onelook.ops.transfers import to_device
 from onelook.protocol.decoding import Pixels, decode, read_header
 from onelook.protocol.image import Image
 
@@ -60,10 +61,10 @@ class Picture:
     def patches(self, device: torch.device) -> Tensor:
         """One frame as float32 `[patches, 3 × size × size]`, with the patches of each token together."""
         (rows, columns), merge, size = self.token_grid, self.vision.spatial_merge_size, self.vision.patch_size
-        pixels = torch.from_numpy(self.pixels).to(device).view(rows, merge, size, columns, merge, size, 3)
+        pixels = to_device(self.pixels, device).view(rows, merge, size, columns, merge, size, 3)
         patches = pixels.permute(0, 3, 1, 4, 6, 2, 5).reshape(-1, 3, size * size).float()
-        settings = torch.tensor([self.settings.mean, self.settings.std], dtype=torch.float32, device=device)
-        mean, std = settings[..., None] * 255
+        settings = np.array([self.settings.mean, self.settings.std], dtype=np.float32)
+        mean, std = to_device(settings[..., None] * 255, device)
         return patches.sub_(mean).div_(std).flatten(1)
 
     def _decoded(self) -> tuple[Pixels, bytes]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from onelook.ops.batch import NO_SLOT, Batch, Indexes
+from onelook.ops.transfers import staged
 
 CHUNK = 64
 """The most tokens of one run that a kernel takes at a time."""
@@ -92,12 +93,12 @@ class Layout:
 
     def place(self, batch: Batch, pools: Sequence[int]) -> PlacedBatch:
         """Overwrite the tables, once the device has finished what was asked of it before."""
-        staged = np.zeros(self._spans["contexts"].start + len(batch.contexts), dtype=np.int64)
+        values = np.zeros(self._spans["contexts"].start + len(batch.contexts), dtype=np.int64)
         for name in ("rows", "previous", "targets"):
-            staged[self._spans[name]] = -1
-        for name, values in _contents(batch, pools).items():
-            staged[self._spans[name]][: values.size] = values.ravel()
-        self._buffer[: len(staged)].copy_(_staging(staged, self._buffer.device), non_blocking=True)
+            values[self._spans[name]] = -1
+        for name, table in _contents(batch, pools).items():
+            values[self._spans[name]][: table.size] = table.ravel()
+        self._buffer[: len(values)].copy_(staged(values, self._buffer.device), non_blocking=True)
         return PlacedBatch(batch.runs, self._tables, pools)
 
 
@@ -108,17 +109,11 @@ def place(batch: Batch, pools: Sequence[int], device: torch.device) -> PlacedBat
 
 def addresses(*pools: Tensor) -> list[int]:
     """The address of each layer of these contiguous `[layers, …]` pools. An empty pool's is 0."""
-    return [
-        pool.data_ptr() + layer * pool.stride(0) * pool.element_size() if pool.numel() else 0
-        for pool in pools
-        for layer in range(len(pool))
-    ]
-
-
-def _staging(values: Indexes, device: torch.device) -> Tensor:
-    """The values in pinned memory, which the device can copy in the background. PyTorch keeps it until it has."""
-    tensor = torch.from_numpy(values)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    found: list[int] = []
+    for pool in pools:
+        first, step = (pool.data_ptr(), pool.stride(0) * pool.element_size()) if pool.numel() else (0, 0)
+        found += [first + layer * step for layer in range(len(pool))]
+    return found
 
 
 def _contents(batch: Batch, pools: Sequence[int]) -> dict[str, Indexes]:
