@@ -21,4 +21,8 @@ def op_sizes(config: Config) -> Sizes:
     )
     if vision is None:
         return sizes
-    return sizes._replace(vision_heads=vision.num_heads, vision_head_size=vision.hidden_size // vision.num_heads)
+    return sizes._replace(
+        vision_heads=vision.num_heads,
+        vision_head_size=vision.hidden_size // vision.num_heads,
+        vision_mlp=vision.intermediate_size,
+    )

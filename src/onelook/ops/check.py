@@ -32,6 +32,7 @@ class Sizes(NamedTuple):
     taps: int = 4
     vision_heads: int = 2
     vision_head_size: int = 64
+    vision_mlp: int = 64
     long_run: int = 330
     """In tokens. With `patches`, long enough for a pipelined loop to use each of its buffers more than once."""
     patches: int = 600
@@ -155,8 +156,8 @@ def _swiglu_linear(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
     return [ops.swiglu_linear(x.values(9, 2 * sizes.mlp), linear, adapter) for adapter in ("first", None)]
 
 
-def _gelu_linear(ops: Ops, x: Inputs, _: Sizes) -> Sequence[Tensor]:
-    return [ops.gelu_linear(x.values(9, 64), x.linear(64), "second")]
+def _gelu_linear(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:
+    return [ops.gelu_linear(x.values(9, sizes.vision_mlp), x.linear(sizes.vision_mlp), "second")]
 
 
 def _gate(ops: Ops, x: Inputs, sizes: Sizes) -> Sequence[Tensor]:

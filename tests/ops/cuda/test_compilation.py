@@ -25,9 +25,10 @@ QWEN_4B = {
     "taps": 4,
     "vision_heads": 16,
     "vision_head_size": 64,
+    "vision_mlp": 4096,
 }
 SHARED_KIB = {80: 163, 89: 99, 90: 227}
-KERNELS = "add_norm attend_patches attend_runs convolve gate logits rotate scan scatter solve"
+KERNELS = "add_norm attend_patches attend_runs convolve gate gelu logits rotate scan scatter solve"
 
 
 def test_every_kernel_compiles_for_a100_rtx_4090_and_h100():

@@ -14,7 +14,7 @@ from support.forests import ROWS, SLOTS, ragged_batch
 
 PLAIN = ReferenceOps(DEVICE, torch.float32)
 LENGTHS = [3, 1, 2, 1, 130, 1, 64, 33]
-ODD = Sizes(200, 1100, 2, 1, 40, 6, 2, 1, 24, 40, 3, 1, 72, long_run=70, patches=140)
+ODD = Sizes(200, 1100, 2, 1, 40, 6, 2, 1, 24, 40, 3, 1, 72, 1100, long_run=70, patches=140)
 """No size is a power of two, so that every mask matters."""
 WIDE = Sizes(2560, 96, 2, 1, 256, 32, 1, 1, 128, 128, 4, 1, 64)
 """The 4B's heads, though few of them, at the lengths of the start-up check."""

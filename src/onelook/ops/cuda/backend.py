@@ -1,4 +1,4 @@
-"""The CUDA ops. Matmuls and GELU are PyTorch's, which are single kernels already."""
+"""The CUDA ops. Matmuls are PyTorch's."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -73,7 +73,7 @@ class CudaOps(ReferenceOps):
     def gelu_linear(self, x: Tensor, linear: Linear, adapter: str | None) -> Tensor:
         if not isinstance(linear, CudaLinear):
             return super().gelu_linear(x, linear, adapter)
-        return linear.of_written(lambda out: torch.ops.aten.gelu.out(x, approximate="tanh", out=out), len(x), adapter)
+        return linear.of_written(partial(elementwise.gelu, x), len(x), adapter)
 
     def prepare(self, batch: Batch, taps: int) -> None:
         """The kernels' tables are on the device already, and a plain op uploads its own in the background."""

@@ -42,6 +42,14 @@ def swiglu(x: Tensor, out: Tensor) -> Tensor:
     return out
 
 
+def gelu(x: Tensor, out: Tensor) -> Tensor:
+    """PyTorch's own is slow where the rows of `out` have gaps between them."""
+    tokens, size = x.shape
+    width = min(block(size), 1024)
+    _gelu[tokens, triton.cdiv(size, width)](x, out, x.stride(0), out.stride(0), size, width)
+    return out
+
+
 def rotate(x: Tensor, rotation: Rotation, norm: Norm | None) -> Tensor:
     tokens, heads, size = x.shape
     cos, sin = (part.contiguous() for part in rotation)
@@ -117,6 +125,15 @@ def _gate(
     if SILU:
         x *= g
     tl.store(out + token * out_stride + head * SIZE + column, x / (1 + tl.exp(-g)), inside)
+
+
+@triton.jit
+def _gelu(values, out, stride, out_stride, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+    """The tanh form, in which `(1 + tanh(u)) / 2` is `sigmoid(2u)`."""
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    x = tl.load(values + token * stride + column, column < SIZE, 0.0).to(tl.float32)
+    twice = 1.5957691216057308 * (x + 0.044715 * x * x * x)
+    tl.store(out + token * out_stride + column, x / (1 + tl.exp(-twice)), column < SIZE)
 
 
 @triton.jit(do_not_specialize=["tokens"])
