@@ -3,6 +3,7 @@
 import numpy as np
 import PIL.Image
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
@@ -28,6 +29,15 @@ def test_sizes_are_the_reference_processors(reader, height, width, most):
 
 def test_a_5k_screen_is_scaled_to_the_default_area(reader):
     assert reader(DEFAULT_MAX_PIXELS).read(Image(PIL.Image.new("L", (5120, 2880)))).pixels.shape == (1152, 2080, 3)
+
+
+@pytest.mark.parametrize("size", [(1280, 720), (683, 384), (700, 450), (130, 90), (2560, 1440)])
+def test_a_png_with_repeated_rows_is_resized_as_in_one_step(reader, size):
+    pixels = np.asarray(noise(size=(size[0], size[1] // 6))).repeat(6, axis=0)
+    picture = reader(DEFAULT_MAX_PIXELS).read(Image(encoded(PIL.Image.fromarray(pixels), compress_level=1)))
+    planes = torch.from_numpy(pixels).permute(2, 0, 1).contiguous()[None]
+    expected = torch.nn.functional.interpolate(planes, picture.size, mode="bicubic", antialias=True)
+    np.testing.assert_array_equal(picture.pixels, expected[0].permute(1, 2, 0))
 
 
 def test_equal_bytes_in_another_shape_have_another_digest(reader):

@@ -4,6 +4,7 @@ import io
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import numpy as np
 import PIL.Image
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 from onelook import Image, RequestError
 from onelook.protocol import decoding, png
-from onelook.protocol.decoding import decode, read_header
+from onelook.protocol.decoding import decode, decode_rows, read_header
 from support.requests import encoded, noise
 
 COLOURS = np.array([[[255, 0, 0], [0, 255, 0], [0, 0, 255]], [[255, 255, 255], [0, 0, 0], [255, 255, 0]]], np.uint8)
@@ -171,30 +172,50 @@ def test_a_bad_region_is_refused(region, cause):
         read_header(Image(BLOCKS, region))
 
 
-@settings(max_examples=60)
+def png_of(rows, width, colour=2, depth=8, chunks=b""):
+    """`rows` are filtered already, and each begins with the number of its filter."""
+    stream = zlib.compress(b"".join(rows))
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, len(rows), depth, colour, 0, 0, 0))
+    data = chunk(b"IDAT", stream[:5]) + chunk(b"IDAT", stream[5:])
+    return b"\x89PNG\r\n\x1a\n" + header + chunks + data + chunk(b"IEND", b"")
+
+
+@settings(max_examples=200)
 @given(
-    st.sampled_from([(2, 8, 24), (6, 8, 32), (2, 16, 48), (0, 8, 8), (0, 1, 1), (3, 4, 4)]),
+    st.sampled_from(
+        [(2, 8, 24), (6, 8, 32), (2, 16, 48), (6, 16, 64), (0, 8, 8), (0, 16, 16), (0, 1, 1), (4, 8, 16), (3, 4, 4)]
+    ),
     st.lists(st.tuples(st.integers(0, 4), st.booleans()), min_size=1, max_size=12),
+    st.booleans(),
+    st.integers(1, 4),
     st.randoms(use_true_random=True),
 )
-def test_leaving_out_repeated_rows_gives_pillows_pixels(kind, rows, random):
+def test_bands_without_repeated_rows_give_pillows_pixels(kind, rows, has_key, threads, random):
     (colour, depth, bits), width = kind, 7
     length = -(-width * bits // 8)
-    raw = b"".join(bytes([filter]) + (bytes(length) if zeros else random.randbytes(length)) for filter, zeros in rows)
-    file = b"".join(
-        [
-            b"\x89PNG\r\n\x1a\n",
-            chunk(b"IHDR", struct.pack(">IIBBBBB", width, len(rows), depth, colour, 0, 0, 0)),
-            chunk(b"PLTE", random.randbytes(48)) * (colour == 3),
-            chunk(b"IDAT", zlib.compress(raw)[:5]),
-            chunk(b"IDAT", zlib.compress(raw)[5:]),
-            chunk(b"IEND", b""),
-        ]
-    )
-    assert png.without_repeated_rows(file) is not None
+    raw = [bytes([filter]) + (bytes(length) if zeros else random.randbytes(length)) for filter, zeros in rows]
+    transparent = {0: bytes(2), 2: bytes(6), 3: b"\0" + random.randbytes(9)}.get(colour) if has_key else None
+    palette = chunk(b"PLTE", random.randbytes(48)) * (colour in (2, 3))
+    file = png_of(raw, width, colour, depth, palette + (chunk(b"tRNS", transparent) if transparent else b""))
+    assert png.inflate(file) is not None
     region = 1, random.randrange(len(rows)), 6, len(rows)
-    for part in None, region:
-        np.testing.assert_array_equal(decode(Image(file, part)), decode(Image(PIL.Image.open(io.BytesIO(file)), part)))
+    with patch.object(png, "_MIN_BAND_BYTES", 1):
+        for part in None, region:
+            expected = decode(Image(PIL.Image.open(io.BytesIO(file)), part))
+            np.testing.assert_array_equal(decode_rows(Image(file, part), threads).pixels(), expected)
+
+
+@pytest.mark.parametrize(("filters", "lengths"), [([1, 4, 4, 4], [100] * 4), ([0, 3], [100] * 4), ([4], [400])])
+def test_a_screenshot_is_shared_evenly_among_threads_where_its_filters_allow(filters, lengths):
+    rows = [bytes([filters[number % len(filters)]]) + b"\1" * 3840 for number in range(400)]
+    assert [len(band) for band in png.inflate(png_of(rows, 1280)).bands(4)] == lengths
+
+
+@pytest.mark.parametrize("faulty", [1, 399])
+def test_a_fault_in_any_band_is_reported(faulty):
+    rows = [bytes([9 if number == faulty else 1]) + b"\1" * 3840 for number in range(400)]
+    with pytest.raises(RequestError, match="damaged"):
+        decode_rows(Image(png_of(rows, 1280)), 4)
 
 
 def test_threads_can_share_a_pil_image_that_is_not_loaded_yet():

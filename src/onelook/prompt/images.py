@@ -2,6 +2,7 @@
 
 import math
 import threading
+from functools import cache
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from onelook.checkpoint import Preprocessing, VisionConfig
+from onelook.ops.threads import usable_cores
 from onelook.ops.transfers import to_device
-from onelook.protocol.decoding import Pixels, decode, read_header
+from onelook.protocol.decoding import Pixels, decode_rows, read_header
 from onelook.protocol.image import Image
 
 
@@ -70,7 +72,10 @@ class Picture:
     def _decoded(self) -> tuple[Pixels, bytes]:
         with self._decoding:
             if isinstance(self._content, Image):
-                pixels = _resize(decode(self._content), self.size)
+                rows = decode_rows(self._content, _decoding_threads())
+                # PyTorch resizes the width first and rounds to uint8, so two steps give the same pixels as one.
+                rows = rows._replace(distinct=_resize(rows.distinct, (len(rows.distinct), self.size[1])))
+                pixels = _resize(rows.pixels(), self.size)
                 digest = blake3(repr(self.size).encode())  # as safe as SHA-256, and several times as fast
                 self._content = pixels, digest.update(pixels.reshape(-1).data).digest()
             return self._content
@@ -106,6 +111,12 @@ class ImageReader:
             grow = math.sqrt(least / (height * width))
             sides = [math.ceil(side * grow / step) for side in (height, width)]
         return sides[0] * step, sides[1] * step
+
+
+@cache
+def _decoding_threads() -> int:
+    """More than six would only wait for each other, since part of each one's work holds the interpreter's lock."""
+    return min(6, usable_cores())
 
 
 def _resize(pixels: Pixels, size: tuple[int, int]) -> Pixels:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import PIL.ExifTags
 import PIL.Image
+import PIL.ImageFile
 import PIL.ImageOps
 from numpy.typing import NDArray
 
@@ -17,6 +18,7 @@ from onelook.protocol.errors import RequestError
 from onelook.protocol.formats import READABLE, check_effort, format_of
 from onelook.protocol.image import Image, Region
 from onelook.protocol.limits import MAX_ASPECT, MAX_IMAGE_PIXELS
+from onelook.protocol.parallel import map_in_threads
 
 Pixels = NDArray[np.uint8]
 """`[height, width, 3]`"""
@@ -42,6 +44,17 @@ class Header(NamedTuple):
         return self.region.bottom - self.region.top, self.region.right - self.region.left
 
 
+class Rows(NamedTuple):
+    """An image that keeps only once a row that repeats, so that work along the rows is done only once too."""
+
+    distinct: Pixels
+    places: NDArray[np.intp] | None = None
+    """The place of each of the image's rows in `distinct`. None if that is the whole image."""
+
+    def pixels(self) -> Pixels:
+        return self.distinct if self.places is None else self.distinct.take(self.places, axis=0)
+
+
 def read_header(image: Image) -> Header:
     """Refuses all that can be refused without decoding."""
     with _opened(image) as opened:
@@ -49,22 +62,40 @@ def read_header(image: Image) -> Header:
 
 
 def decode(image: Image) -> Pixels:
+    return decode_rows(image).pixels()
+
+
+def decode_rows(image: Image, threads: int = 1) -> Rows:
     with _opened(image) as opened:
         region = _header(opened, image.region).region
         upright_png = image.source if opened.format == "PNG" and _orientation(opened) == 1 else None
-        if isinstance(upright_png, bytes) and (shortened := png.without_repeated_rows(png.essentials(upright_png))):
-            return _decode_rows(*shortened, region)
+        if isinstance(upright_png, bytes) and (filtered := png.inflate(png.essentials(upright_png))):
+            assert isinstance(opened, PIL.ImageFile.ImageFile)
+            return _decode_bands(filtered, opened, region, threads)
         opened.load()
-        return _flatten(PIL.ImageOps.exif_transpose(opened) if _orientation(opened) > 1 else opened, region)
+        upright = PIL.ImageOps.exif_transpose(opened) if _orientation(opened) > 1 else opened
+        pixels = np.empty((region.bottom - region.top, region.right - region.left, 3), np.uint8)
+        _flatten(upright, region, pixels)
+        return Rows(pixels)
 
 
-def _decode_rows(file: bytes, places: NDArray[np.intp], region: Region) -> Pixels:
-    """The region of an image whose row `n` is the file's row `places[n]`."""
-    opened = PIL.Image.open(io.BytesIO(file), formats=["PNG"])
-    opened.decodermaxblock = len(file)  # the file is in memory already, so there is no need to read it in blocks
+def _decode_bands(filtered: png.FilteredRows, opened: PIL.ImageFile.ImageFile, region: Region, threads: int) -> Rows:
+    places = np.cumsum(filtered.is_new) - 1
+    distinct = np.empty((places[-1] + 1, region.right - region.left, 3), np.uint8)
+
+    def part_for(band: NDArray[np.intp]) -> Pixels:
+        return distinct[places[band[0]] : places[band[-1]] + 1]
+
+    def decode_band(band: NDArray[np.intp]) -> bool:
+        return _flatten(filtered.unfilter(band, opened), region._replace(top=0, bottom=len(band)), part_for(band))
+
+    bands = filtered.bands(threads)
+    are_visible = map_in_threads(decode_band, bands, threads)
+    for band, is_visible in zip(bands, are_visible, strict=True):
+        if not is_visible and any(are_visible):  # the alpha channel does say something, though not in this band
+            part_for(band).fill(255)
     places = places[region.top : region.bottom]
-    first, last = int(places[0]), int(places[-1])
-    return _flatten(opened, region._replace(top=first, bottom=last + 1)).take(places - first, axis=0)
+    return Rows(distinct[places[0] : places[-1] + 1], places - places[0])
 
 
 @contextmanager
@@ -128,16 +159,27 @@ def _orientation(opened: PIL.Image.Image) -> int:
     return int(orientation) if orientation in range(1, 9) else 1
 
 
-def _flatten(image: PIL.Image.Image, region: Region) -> Pixels:
-    """Some capture tools write an alpha of zero for every pixel. Such a channel says nothing, and is ignored."""
-    whole = Region(0, 0, *image.size)
-    uses_alpha = image.has_transparency_data and any(_with_alpha(strip).getbbox() for strip in _strips(image, whole))
-    pixels = np.empty((region.bottom - region.top, region.right - region.left, 3), np.uint8)
+def _flatten(image: PIL.Image.Image, region: Region, out: Pixels) -> bool:
+    """Write the region's colours to `out`. Returns whether any pixel of the whole image has an alpha above zero.
+
+    Some capture tools write an alpha of zero for every pixel. Such a channel says nothing, and is ignored.
+    """
+    least, most = _alpha_range(image)
     row = 0
     for strip in _strips(image, region):
-        pixels[row : row + strip.height] = np.asarray(_over_white(strip) if uses_alpha else _without_alpha(strip))
+        flat = _over_white(strip) if least < 255 and most > 0 else _in_colour(strip)
+        out[row : row + strip.height] = np.frombuffer(flat.tobytes("raw", "RGB"), np.uint8).reshape(strip.height, -1, 3)
         row += strip.height
-    return pixels
+    return most > 0
+
+
+def _alpha_range(image: PIL.Image.Image) -> tuple[int, int]:
+    if not image.has_transparency_data:
+        return 255, 255
+    # Read as a little-endian number, a pixel has its alpha in the highest byte.
+    strips = (np.frombuffer(_with_alpha(strip).tobytes(), "<u4") for strip in _strips(image, Region(0, 0, *image.size)))
+    extremes = [int(extreme) >> 24 for pixels in strips for extreme in (pixels.min(), pixels.max())]
+    return min(extremes), max(extremes)
 
 
 def _strips(image: PIL.Image.Image, region: Region) -> Iterator[PIL.Image.Image]:
@@ -161,10 +203,11 @@ def _with_alpha(image: PIL.Image.Image) -> PIL.Image.Image:
     return image if image.mode == "RGBA" else image.convert("RGBA")
 
 
-def _without_alpha(image: PIL.Image.Image) -> PIL.Image.Image:
+def _in_colour(image: PIL.Image.Image) -> PIL.Image.Image:
+    """In RGB or RGBA."""
     if image.mode == "RGB":
         return image
-    return (_with_alpha(image) if image.has_transparency_data else image).convert("RGB")
+    return _with_alpha(image) if image.has_transparency_data else image.convert("RGB")
 
 
 def _over_white(image: PIL.Image.Image) -> PIL.Image.Image:

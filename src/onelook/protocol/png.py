@@ -1,10 +1,14 @@
-"""Rewriting a PNG file into one that Pillow decodes to the same pixels, but sooner and without complaint."""
+"""Taking a PNG file apart, so that Pillow decodes it to the same pixels, but sooner and without complaint."""
 
 import struct
 from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
 
 import deflate
 import numpy as np
+import PIL.Image
+import PIL.ImageFile
 from numpy.typing import NDArray
 
 _SIGNATURE_BYTES = 8
@@ -15,10 +19,42 @@ _TEXT = (b"tEXt", b"zTXt", b"iTXt")
 _ORIENTATION_KEYWORDS = (b"Raw profile type exif", b"XML:com.adobe.xmp", b"exif")
 _HEADER = struct.Struct(">IIBBBBB")
 _CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by the header's colour type
-_UP, _PAETH = 2, 4
-"""A row with one of these filters, and only zeros after it, equals the row above."""
+_SUB, _UP, _PAETH = 1, 2, 4  # among a row's filters, of which None is 0
 _MAX_INFLATED_BYTES = 2**26
 """Enough for a 5K screen. A larger image is left to Pillow, which inflates one row at a time."""
+_MIN_BAND_BYTES, _MAX_BAND_BYTES = 2**17, 2**20
+"""A smaller band is not worth waking a thread for, and a larger one does not stay in a core's cache."""
+
+
+class FilteredRows(NamedTuple):
+    """A PNG's data, inflated. What is left of decoding, and most of its time, is to undo each row's filter."""
+
+    rows: NDArray[np.uint8]
+    """Each row's first byte is the number of its filter."""
+    is_new: NDArray[np.bool_]
+    """False for a row that is known to equal the one above, as half of a screenshot's rows often are."""
+
+    def bands(self, threads: int) -> list[NDArray[np.intp]]:
+        """The numbers of the new rows, in runs of about equal length that can each be decoded alone.
+
+        A run can begin at any row with the filter None or Sub, since those do not refer to the row above.
+        """
+        new = np.flatnonzero(self.is_new)
+        size = len(new) * self.rows.shape[1]
+        count = max(1, min(threads, size // _MIN_BAND_BYTES), size // _MAX_BAND_BYTES)
+        starts = np.concatenate([[0], np.flatnonzero(self.rows[new, 0] <= _SUB), [len(new)]])
+        cuts = {int(starts[np.abs(starts - len(new) * share / count).argmin()]) for share in range(count + 1)}
+        return [new[start:end] for start, end in pairwise(sorted(cuts))]
+
+    def unfilter(self, band: NDArray[np.intp], opened: PIL.ImageFile.ImageFile) -> PIL.Image.Image:
+        """One of `bands` as an image with the colours of `opened`, which is the whole file."""
+        uncompressed = deflate.zlib_compress(self.rows[band].reshape(-1).data, 0)
+        codec, _, _, raw_mode = opened.tile[0]
+        image = PIL.Image.frombytes(opened.mode, (opened.width, len(band)), uncompressed, codec, raw_mode)
+        if opened.palette:
+            image.putpalette(opened.palette)
+        image.info = dict(opened.info)
+        return image
 
 
 def essentials(file: bytes) -> bytes:
@@ -35,18 +71,17 @@ def essentials(file: bytes) -> bytes:
     return bytes(ahead + data)
 
 
-def without_repeated_rows(file: bytes) -> tuple[bytes, NDArray[np.intp]] | None:
-    """An uncompressed PNG of the rows that differ from the one above, and each original row's place among them.
+def inflate(file: bytes) -> FilteredRows | None:
+    """By libdeflate, which is over ten times as fast on a screenshot as Pillow's zlib.
 
-    Decoding is inflating and then undoing each row's filter. libdeflate inflates a screenshot over ten times as fast
-    as zlib, and often half of its rows repeat. `file` comes from `essentials`, and Pillow has accepted its header.
+    `file` comes from `essentials`, and Pillow has accepted its header.
     The result is None for an interlaced, huge or faulty file, which Pillow then takes as it is.
     """
     (kind, header), *others = _chunks(file)
     if kind != b"IHDR" or len(header) != _HEADER.size + _FRAME_BYTES or any(kind == b"IHDR" for kind, _ in others):
         return None
-    width, height, depth, colour, *methods, interlaced = _HEADER.unpack(header[8:-4])
-    row_bytes = 1 + (width * depth * _CHANNELS[colour] + 7) // 8  # the first is the number of the row's filter
+    width, height, depth, colour, *_, interlaced = _HEADER.unpack(header[8:-4])
+    row_bytes = 1 + (width * depth * _CHANNELS[colour] + 7) // 8
     if interlaced or height * row_bytes > _MAX_INFLATED_BYTES:
         return None
     stream = b"".join(chunk[8:-4] for kind, chunk in others if kind == b"IDAT")
@@ -54,25 +89,10 @@ def without_repeated_rows(file: bytes) -> tuple[bytes, NDArray[np.intp]] | None:
         rows = np.frombuffer(deflate.zlib_decompress(stream, height * row_bytes), np.uint8).reshape(height, row_bytes)
     except (deflate.DeflateError, ValueError):
         return None
+    # With either of these filters, a row of zeros equals the row above.
     is_new = (rows[:, 1:].max(axis=1) > 0) | ((rows[:, 0] != _UP) & (rows[:, 0] != _PAETH))
     is_new[0] = True
-    kept = rows[is_new]
-    parts = [
-        file[:_SIGNATURE_BYTES],
-        *_chunk(b"IHDR", _HEADER.pack(width, len(kept), depth, colour, *methods, 0)),
-        *(chunk for kind, chunk in others if kind in (b"PLTE", b"tRNS")),
-        *_chunk(b"IDAT", deflate.zlib_compress(kept.reshape(-1).data, 0)),
-        *_chunk(b"IEND", b""),
-    ]
-    return b"".join(parts), np.cumsum(is_new) - 1
-
-
-def _chunk(kind: bytes, content: bytes | bytearray) -> tuple[bytes, bytes | bytearray, bytes]:
-    return (
-        struct.pack(">I4s", len(content), kind),
-        content,
-        struct.pack(">I", deflate.crc32(content, deflate.crc32(kind))),
-    )
+    return FilteredRows(rows, is_new)
 
 
 def _chunks(file: bytes) -> Iterator[tuple[bytes, memoryview]]:
