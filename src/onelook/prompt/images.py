@@ -15,6 +15,10 @@ from onelook.ops.threads import usable_cores
 from onelook.ops.transfers import to_device
 from onelook.protocol.decoding import Pixels, decode_rows, read_header
 from onelook.protocol.image import Image
+from onelook.protocol.parallel import map_in_threads
+
+_HASHED_BYTES = 2**20
+"""How much of an image one thread hashes at a time."""
 
 
 class Picture:
@@ -76,8 +80,7 @@ class Picture:
                 # PyTorch resizes the width first and rounds to uint8, so two steps give the same pixels as one.
                 rows = rows._replace(distinct=_resize(rows.distinct, (len(rows.distinct), self.size[1])))
                 pixels = _resize(rows.pixels(), self.size)
-                digest = blake3(repr(self.size).encode())  # as safe as SHA-256, and several times as fast
-                self._content = pixels, digest.update(pixels.reshape(-1).data).digest()
+                self._content = pixels, _digest(pixels)
             return self._content
 
 
@@ -117,6 +120,14 @@ class ImageReader:
 def _decoding_threads() -> int:
     """More than six would only wait for each other, since part of each one's work holds the interpreter's lock."""
     return min(6, usable_cores())
+
+
+def _digest(pixels: Pixels) -> bytes:
+    """BLAKE3 is as safe as SHA-256, and several times as fast."""
+    data = pixels.reshape(-1).data
+    parts = [data[start : start + _HASHED_BYTES] for start in range(0, len(data), _HASHED_BYTES)]
+    digests = map_in_threads(lambda part: blake3(part).digest(), parts, _decoding_threads())
+    return blake3(repr(pixels.shape).encode() + b"".join(digests)).digest()
 
 
 def _resize(pixels: Pixels, size: tuple[int, int]) -> Pixels:
