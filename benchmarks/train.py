@@ -31,10 +31,10 @@ from onelook.measure.examples import read_examples
 from onelook.measure.machine import peak_memory
 from onelook.measure.workloads import headline_workloads, screenshot
 from onelook.train.adapters import parameters, starting_adapters
-from onelook.train.exercises import Exercise, Reader, adapter_for
 from onelook.train.memory import MemoryPlan
 from onelook.train.model import TrainableModel
-from onelook.train.passes import Passes, divide
+from onelook.train.passes import Passes, micro_batches
+from onelook.train.samples import Sample, SampleReader, adapter_for
 from onelook.train.settings import Settings
 from onelook.train.steps import add_gradients
 from onelook.train.training import training_ops
@@ -53,24 +53,24 @@ OPPOSITE = {"type": "noul", "instructions": "Is the window free of dialogs?"}
 class OurTrainer:
     def __init__(self, model: Model, dtype: str, recompute: bool | None, largest: Line) -> None:
         checkpoint, options = open_checkpoint(model.base, model.adapter), LoadOptions(dtype=dtype)
-        self.reader, self.ops = Reader(checkpoint, options), training_ops(checkpoint, options)
-        prompts, settings = [prompt for prompt, _ in self.exercises(largest)], Settings(recompute=recompute)
+        self.reader, self.ops = SampleReader(checkpoint, options), training_ops(checkpoint, options)
+        prompts, settings = [prompt for prompt, _ in self.samples(largest)], Settings(recompute=recompute)
         self.adapters = starting_adapters(checkpoint, checkpoint.adapters, settings, self.ops.device)
         trained = sum(matrix.numel() for matrix in parameters(self.adapters))
-        self.memory = MemoryPlan(checkpoint, self.ops, settings, trained, max(x for _, x in divide(prompts)), 0)
+        self.memory = MemoryPlan(checkpoint, self.ops, settings, trained, max(x for _, x in micro_batches(prompts)), 0)
         self.passes = Passes(TrainableModel(checkpoint, self.ops, self.adapters), self.memory, freeze_vision=False)
         self.optimizer = torch.optim.Adam(parameters(self.adapters), 1e-4, fused=True)
 
-    def exercises(self, line: Line) -> list[Exercise]:
+    def samples(self, line: Line) -> list[Sample]:
         with tempfile.TemporaryDirectory() as folder:
             [example] = read_examples(_write_lines(Path(folder), [line])).examples
-            return self.reader.exercises(example)
+            return self.reader.samples(example)
 
     def gradients(self, line: Line) -> tuple[float, Gradients]:
         self.optimizer.zero_grad()
-        exercises = self.exercises(line)
-        adapter = adapter_for(exercises[0].prompt.images)
-        loss = add_gradients(self.passes, exercises, adapter)
+        samples = self.samples(line)
+        adapter = adapter_for(samples[0].prompt.images)
+        loss = add_gradients(self.passes, samples, adapter)
         return loss, {
             f"{module}.lora_{letter}.weight": matrix.grad
             for module, lora in self.adapters[adapter].items()
@@ -164,7 +164,7 @@ def _peft_steps(model: Model, dtype: str, device: str, lines: Sequence[Line]) ->
 def compare_steps(model: Model, dtype: str, recompute: bool | None, counts: Sequence[int], peer: bool) -> None:
     lines = [_labelled(screenshot(1280, 800), count) for count in counts]
     precision, device, ours = in_own_process(_our_steps, model, dtype, recompute, lines)
-    head = ["Questions", "onelook, s", "Peak so far, GB"]
+    head = [f"Questions, {model.name} in {precision}", "onelook, s", "Peak so far, GB"]
     rows = [[count, figure(x.seconds), figure(x.peak_bytes / 1e9)] for count, x in zip(counts, ours, strict=True)]
     if peer:
         head += ["Transformers + PEFT, s", "Peak so far, GB", "Ratio", "Loss differs by", "Gradients differ by"]

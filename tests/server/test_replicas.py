@@ -4,7 +4,7 @@ import pytest
 
 from onelook.engine.options import LoadOptions
 from onelook.protocol.errors import SetupError
-from onelook.server.ray_app.placement import Fleet, local_share
+from onelook.server.ray_app.placement import ReplicaOptions, local_placement
 from support.batches import run
 
 ray = pytest.importorskip("ray")
@@ -32,14 +32,14 @@ def ray_never_starts(monkeypatch):
     ],
 )
 def test_replicas_share_the_cores_and_cards_evenly(replicas, cards, model, share):
-    found = local_share(Fleet(replicas, None, None, None), model, {"CPU": 16, "GPU": cards})
+    found = local_placement(ReplicaOptions(replicas, None, None, None), model, {"CPU": 16, "GPU": cards})
     assert (found.threads, found.gpus) == share
 
 
 @pytest.mark.parametrize(("replicas", "gpus", "model"), [(17, None, {}), (2, None, {"threads": 9}), (3, 0.6, {})])
 def test_a_share_that_ray_could_never_place_is_refused(replicas, gpus, model):
     with pytest.raises(SetupError):
-        local_share(Fleet(replicas, None, gpus, None), model, {"CPU": 16, "GPU": 2})
+        local_placement(ReplicaOptions(replicas, None, gpus, None), model, {"CPU": 16, "GPU": 2})
 
 
 @pytest.mark.parametrize(

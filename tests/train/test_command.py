@@ -17,8 +17,8 @@ from onelook.measure.examples import read_examples
 from onelook.model.vision import VisionTower
 from onelook.protocol.errors import OnelookError
 from onelook.train import memory, steps, training
-from onelook.train.exercises import Reader
 from onelook.train.folder import UNFINISHED, OutFolder
+from onelook.train.samples import SampleReader
 from support.batches import run, write_lines
 from support.checkpoints import write_adapter
 from support.oracle import Oracle
@@ -126,9 +126,9 @@ def test_options_are_shuffled_anew_in_each_epoch_and_held_out_screens_are_never_
     monkeypatch.setattr(steps, "add_gradients", lambda *args: seen.append(args[1]) or add_gradients(*args))
     lines = [label(image_body(seed, questions)) for questions in (1, 2) for seed in range(2)]
     train("--epochs", 4, source=write_lines(tmp_path / "twice.jsonl", lines))
-    assert [len(exercises) for exercises in seen] == [3] * 4, "both lines about one screenshot make one step"
-    assert len({prompt.images[0][1].digest for exercises in seen for prompt, _ in exercises}) == 1
-    assert len({exercises[0].prompt.ids.tobytes() for exercises in seen}) > 1
+    assert [len(samples) for samples in seen] == [3] * 4, "both lines about one screenshot make one step"
+    assert len({prompt.images[0][1].digest for samples in seen for prompt, _ in samples}) == 1
+    assert len({samples[0].prompt.ids.tobytes() for samples in seen}) > 1
 
 
 def test_a_shuffled_label_follows_its_option_into_any_round(checkpoint, tmp_path):
@@ -139,7 +139,7 @@ def test_a_shuffled_label_follows_its_option_into_any_round(checkpoint, tmp_path
     [example] = read_examples(write_lines(tmp_path / "many.jsonl", [line])).examples
     for seed in range(4):
         right = []
-        for prompt, places in Reader(opened, LoadOptions()).exercises(example, random.Random(seed)):
+        for prompt, places in SampleReader(opened, LoadOptions()).samples(example, random.Random(seed)):
             shown = re.findall(r'Decision "(.*)"', opened.tokenizer().decode(prompt.ids.tolist()))
             right += [shown[place] for place in places]
         assert sorted(right) == ["No", "Tab 41", "Tab 7"]

@@ -64,7 +64,7 @@ def test_any_tree_gives_pefts_gradients(checkpoint, line, recomputed):
 def test_questions_that_take_several_passes_add_up(checkpoint, monkeypatch):
     monkeypatch.setattr(passes, "EXTRA_TOKENS", 100)
     line = labelled(image_body(questions=5))
-    sizes = list(passes.divide([prompt for prompt, _ in our_trainer(checkpoint, 0).exercises(line)]))
+    sizes = list(passes.micro_batches([prompt for prompt, _ in our_trainer(checkpoint, 0).samples(line)]))
     assert 1 < len(sizes) < 5
     assert_as_peft(checkpoint, line, 0)
 
@@ -86,10 +86,10 @@ def saved_by_autograd(trainer, line):
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor
 
-    prompts = [prompt for prompt, _ in trainer.exercises(line)]
+    prompts = [prompt for prompt, _ in trainer.samples(line)]
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         list(trainer.passes.logits(prompts, "multimodal"))
-    [(_, size)] = passes.divide(prompts)
+    [(_, size)] = passes.micro_batches(prompts)
     return size, sum(storage.nbytes() for storage in storages.values())
 
 

@@ -1,4 +1,7 @@
-"""A session for clients that name none, added in Ray Serve's proxy before its router reads the header."""
+"""A session for clients that name none, added in Ray Serve's proxy before its router reads the header.
+
+Clusters name this module by its import path in their settings, which is why it stays outside `ray_app/`.
+"""
 
 from starlette.datastructures import MutableHeaders
 from starlette.middleware import Middleware
@@ -6,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 
 def middleware() -> list[Middleware]:
-    """For `RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH`."""
+    """Ray calls this when `RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH` names it."""
     return [Middleware(ConnectionAsSession)]
 
 

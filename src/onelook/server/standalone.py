@@ -26,7 +26,7 @@ def serve(
     # A container's first process ignores a signal that it has no handler for, and loading cannot be interrupted.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     with open_port(host, port, settings) as listener, ExitStack() as loaded, running(app, listener, settings) as wait:
-        engine = loaded.enter_context(load())  # closed only after the server has finished its requests
+        engine = loaded.enter_context(load())  # It is closed only after the server has finished its requests.
         say(report_speed(engine))
         tune_interpreter()
         attach_engine(app, engine)

@@ -10,15 +10,15 @@ from typing import NamedTuple
 from onelook.checkpoint import AdapterKey
 from onelook.measure.dataset import Example
 from onelook.protocol.errors import RequestError, SetupError
-from onelook.train.exercises import Reader, adapter_for
 from onelook.train.memory import PassSize
-from onelook.train.passes import divide, pictures_in
+from onelook.train.passes import micro_batches, pictures_in
+from onelook.train.samples import SampleReader, adapter_for
 from onelook.train.settings import Settings
 
 _FAULTS_SHOWN = 10
 
 
-class Subject(NamedTuple):
+class ExampleGroup(NamedTuple):
     """All the examples about one screenshot or text. They make one step of training, or are held out together."""
 
     examples: list[Example]
@@ -27,8 +27,8 @@ class Subject(NamedTuple):
 
 @dataclass(frozen=True)
 class Dataset:
-    training: list[Subject]
-    held_out: list[Subject]
+    training: list[ExampleGroup]
+    held_out: list[ExampleGroup]
     largest_pass: PassSize
     image_tokens: int
     """The tokens of all the distinct screenshots together."""
@@ -36,7 +36,7 @@ class Dataset:
     """A hash that changes with any prompt, pixel or label."""
 
 
-def group_by_subject(examples: Sequence[Example]) -> list[list[Example]]:
+def group_by_state(examples: Sequence[Example]) -> list[list[Example]]:
     groups = defaultdict(list)
     for example in examples:
         groups[example.subject].append(example)
@@ -44,28 +44,28 @@ def group_by_subject(examples: Sequence[Example]) -> list[list[Example]]:
 
 
 def check_dataset(
-    groups: Sequence[list[Example]], reader: Reader, settings: Settings, advance: Callable[[], None]
+    by_state: Sequence[list[Example]], reader: SampleReader, settings: Settings, advance: Callable[[], None]
 ) -> Dataset:
     """Build every prompt once, so that nothing can fail hours into training. No pixels are kept."""
-    subjects, faults, digest = [], [], hashlib.sha256()
+    groups, faults, digest = [], [], hashlib.sha256()
     largest = PassSize(0, 0, 0)
     image_tokens: dict[bytes, int] = {}
-    for examples in groups:
-        exercises = []
+    for examples in by_state:
+        samples = []
         for example in examples:
             try:
-                exercises += reader.exercises(example)
+                samples += reader.samples(example)
             except RequestError as error:
                 faults.append(f"{example.place}: {error}")
-        if prompts := [exercise.prompt for exercise in exercises]:
-            subjects.append(Subject(examples, adapter_for(prompts[0].images)))
-            largest = PassSize(*map(max, largest, *(size for _, size in divide(prompts))))
+        if prompts := [sample.prompt for sample in samples]:
+            groups.append(ExampleGroup(examples, adapter_for(prompts[0].images)))
+            largest = PassSize(*map(max, largest, *(size for _, size in micro_batches(prompts))))
             image_tokens |= {key: picture.tokens for key, picture in pictures_in(prompts).items()}
-        for prompt, right in exercises:
-            digest.update(prompt.ids.tobytes() + repr((len(subjects), list(pictures_in([prompt])), right)).encode())
+        for prompt, right in samples:
+            digest.update(prompt.ids.tobytes() + repr((len(groups), list(pictures_in([prompt])), right)).encode())
         advance()
     refuse_faults(faults)
-    return Dataset(*_split(subjects, settings), largest, sum(image_tokens.values()), digest.hexdigest())
+    return Dataset(*_split(groups, settings), largest, sum(image_tokens.values()), digest.hexdigest())
 
 
 def refuse_faults(faults: Sequence[str]) -> None:
@@ -74,11 +74,11 @@ def refuse_faults(faults: Sequence[str]) -> None:
         raise SetupError("\n  ".join(["nothing was trained; correct or remove these:", *faults[:_FAULTS_SHOWN], *more]))
 
 
-def _split(subjects: list[Subject], settings: Settings) -> tuple[list[Subject], list[Subject]]:
+def _split(groups: list[ExampleGroup], settings: Settings) -> tuple[list[ExampleGroup], list[ExampleGroup]]:
     """Screenshots and texts train different adapters, so each kind is divided by itself."""
     training, held_out = [], []
-    for adapter in sorted({subject.adapter for subject in subjects}):
-        own = [subject for subject in subjects if subject.adapter == adapter]
+    for adapter in sorted({group.adapter for group in groups}):
+        own = [group for group in groups if group.adapter == adapter]
         if len(own) < 2:
             kind = "screenshot" if adapter == "multimodal" else "text state"
             raise SetupError(f"only one {kind} is labelled: training needs at least one more to hold out")

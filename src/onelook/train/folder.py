@@ -44,7 +44,7 @@ class OutFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """With no state to resume from, the run has either finished or never begun."""
+        """Clean up if there is no state to resume from, since the run has then either finished or never begun."""
         self._lock.release()
         if not self._state.exists():
             shutil.rmtree(self._unfinished)

@@ -73,7 +73,7 @@ class _TrainableLinear:
         return out
 
     def pack(self) -> None:
-        """Packed weights have no backward pass."""
+        """Do nothing, since packed weights have no backward pass."""
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ EXTRA_TOKENS = 2048
 _WHOLE_TREE = Bounds(sys.maxsize, sys.maxsize, sys.maxsize)
 
 
-def divide(prompts: Sequence[Prompt]) -> Iterator[tuple[slice, PassSize]]:
-    """The prompts of each pass, and an upper bound on its size."""
+def micro_batches(prompts: Sequence[Prompt]) -> Iterator[tuple[slice, PassSize]]:
+    """Split a step's prompts into passes. Yields which prompts each pass holds, and an upper bound on its size."""
     first, tokens, room = 0, 0, max(prompt.length for prompt in prompts) + EXTRA_TOKENS
     for number, prompt in enumerate(prompts):
         new = prompt.length - (_shared_tokens(prompt, prompts[number - 1]) if number else 0)
@@ -49,13 +49,15 @@ def _size(prompts: Sequence[Prompt], tokens: int) -> PassSize:
 
 
 class Passes:
+    """Runs the forward passes of training and of measuring, with as much recomputation as the memory calls for."""
+
     def __init__(self, model: TrainableModel, memory: MemoryPlan, freeze_vision: bool) -> None:
         self.model, self._memory, self._freeze_vision = model, memory, freeze_vision
         self._frozen_features: dict[bytes, Tensor] = {}
 
     def logits(self, prompts: Sequence[Prompt], adapter: AdapterKey) -> Iterator[tuple[slice, list[Tensor]]]:
         """For each pass, which of the prompts it held and the logits of their labels."""
-        for span, size in divide(prompts):
+        for span, size in micro_batches(prompts):
             self.model.recompute(self._memory.recomputed_layers(size) if torch.is_grad_enabled() else 0)
             yield span, self._run(prompts[span], adapter)
 

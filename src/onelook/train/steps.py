@@ -10,13 +10,13 @@ import torch
 from onelook.checkpoint import AdapterKey
 from onelook.measure.dataset import Example
 from onelook.prompt.prompts import Ask
-from onelook.train.dataset import Subject
-from onelook.train.exercises import Exercise, Reader
+from onelook.train.dataset import ExampleGroup
 from onelook.train.passes import Passes
+from onelook.train.samples import Sample, SampleReader
 
 MAX_GRADIENT_NORM = 1.0
 _LEAST_PROBABILITY = 1e-15
-"""It is added to the right answers' probability, so that the log loss stays finite."""
+"""This is added to the right answers' probability, so that the log loss stays finite."""
 
 
 class HeldOutScore(NamedTuple):
@@ -25,40 +25,42 @@ class HeldOutScore(NamedTuple):
     questions: int
     right: int
     log_loss: float
-    """The mean over the questions."""
+    """The mean of the questions' log losses."""
 
     def beats(self, other: "HeldOutScore") -> bool:
         """Accuracy comes first, because calibration can mend a log loss afterwards."""
         return math.isfinite(self.log_loss) and (self.right, -self.log_loss) > (other.right, -other.log_loss)
 
 
-def add_gradients(passes: Passes, exercises: Sequence[Exercise], adapter: AdapterKey) -> float:
-    """Add the gradients of the exercises' summed loss to the adapter's, and return that loss."""
+def add_gradients(passes: Passes, samples: Sequence[Sample], adapter: AdapterKey) -> float:
+    """Add the gradients of the samples' summed loss to the adapter's, and return that loss."""
     total = 0.0
-    for span, logits in passes.logits([exercise.prompt for exercise in exercises], adapter):
-        loss = torch.stack([exercise.loss(row) for exercise, row in zip(exercises[span], logits, strict=True)]).sum()
+    for span, logits in passes.logits([sample.prompt for sample in samples], adapter):
+        loss = torch.stack([sample.loss(row) for sample, row in zip(samples[span], logits, strict=True)]).sum()
         loss.backward()
         total += loss.item()
     return total
 
 
 def train_step(
-    subject: Subject, reader: Reader, passes: Passes, optimizer: torch.optim.Optimizer, shuffler: random.Random
+    group: ExampleGroup, reader: SampleReader, passes: Passes, optimizer: torch.optim.Optimizer, shuffler: random.Random
 ) -> bool:
-    """One update from all the questions about a subject. False, with no update, if the gradient is not finite."""
+    """One update from all the questions about one state. False, with no update, if the gradient is not finite."""
     optimizer.zero_grad()
-    exercises = [exercise for example in subject.examples for exercise in reader.exercises(example, shuffler)]
-    add_gradients(passes, exercises, subject.adapter)
+    samples = [sample for example in group.examples for sample in reader.samples(example, shuffler)]
+    add_gradients(passes, samples, group.adapter)
     if not torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], MAX_GRADIENT_NORM).isfinite():
         return False
     optimizer.step()
     return True
 
 
-def measure(subjects: Sequence[Subject], reader: Reader, passes: Passes, advance: Callable[[], None]) -> HeldOutScore:
+def measure(
+    groups: Sequence[ExampleGroup], reader: SampleReader, passes: Passes, advance: Callable[[], None]
+) -> HeldOutScore:
     """The questions are asked as they were written, and answered as the engine would answer them."""
     right, losses = 0, []
-    for examples, adapter in subjects:
+    for examples, adapter in groups:
         for example in examples:
             for name, shares in _probabilities(example, adapter, reader, passes).items():
                 right += shares.index(max(shares)) in example.labels[name]
@@ -68,7 +70,9 @@ def measure(subjects: Sequence[Subject], reader: Reader, passes: Passes, advance
 
 
 @torch.no_grad()
-def _probabilities(example: Example, adapter: AdapterKey, reader: Reader, passes: Passes) -> dict[str, list[float]]:
+def _probabilities(
+    example: Example, adapter: AdapterKey, reader: SampleReader, passes: Passes
+) -> dict[str, list[float]]:
     plan = reader.recipe.plan(*reader.read(example))
     step = next(plan)
     while True:

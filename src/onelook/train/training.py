@@ -20,13 +20,13 @@ from onelook.ops.selection import check_choices, select_ops
 from onelook.prompt import recipes
 from onelook.protocol.errors import SetupError
 from onelook.train.adapters import parameters, starting_adapters
-from onelook.train.dataset import Dataset, check_dataset, group_by_subject, refuse_faults
-from onelook.train.exercises import Reader
+from onelook.train.dataset import Dataset, check_dataset, group_by_state, refuse_faults
 from onelook.train.folder import OutFolder
 from onelook.train.memory import MemoryPlan
 from onelook.train.model import DifferentiableOps, TrainableModel
 from onelook.train.passes import Passes
 from onelook.train.peft_files import adapter_files
+from onelook.train.samples import SampleReader
 from onelook.train.settings import Settings
 from onelook.train.steps import HeldOutScore, measure, train_step
 
@@ -40,7 +40,7 @@ class Reporter(Protocol):
     def note(self, text: str) -> None: ...
 
     def progress(self, title: str, done: int, total: int) -> AbstractContextManager[Callable[[], None]]:
-        """Yields the call for each further unit that is done."""
+        """Show a progress bar. Yields a function that advances it by one."""
 
     def score(self, epoch: int, score: HeldOutScore) -> None:
         """Epoch 0 is the model before training."""
@@ -58,7 +58,7 @@ def train(
     refuse_faults([*map(str, labelled.failures)])
     with OutFolder(out) as folder:
         checkpoint = open_checkpoint(options.model, options.adapter)
-        reader, groups = Reader(checkpoint, options), group_by_subject(labelled.examples)
+        reader, groups = SampleReader(checkpoint, options), group_by_state(labelled.examples)
         with report.progress("Checking", 0, len(groups)) as advance:
             dataset = check_dataset(groups, reader, settings, advance)
         try:
@@ -89,7 +89,7 @@ def _load(
     checkpoint: Checkpoint, options: LoadOptions, settings: Settings, dataset: Dataset, report: Reporter
 ) -> Passes:
     ops = training_ops(checkpoint, options)
-    adapters = starting_adapters(checkpoint, {subject.adapter for subject in dataset.training}, settings, ops.device)
+    adapters = starting_adapters(checkpoint, {group.adapter for group in dataset.training}, settings, ops.device)
     trained = sum(matrix.numel() for matrix in parameters(adapters))
     memory = MemoryPlan(checkpoint, ops, settings, trained, dataset.largest_pass, dataset.image_tokens)
     report.note(f"{checkpoint.name} on {ops.device}, in {ops.precision}, with {trained:,} weights to train")
@@ -107,7 +107,7 @@ class _Run:
         self,
         checkpoint: Checkpoint,
         passes: Passes,
-        reader: Reader,
+        reader: SampleReader,
         dataset: Dataset,
         settings: Settings,
         folder: OutFolder,
@@ -142,12 +142,12 @@ class _Run:
         return self.settings.epochs * len(self.dataset.training)
 
     def _train_epoch(self, epoch: int, advance: Callable[[], None]) -> bool:
-        """The rest of the epoch. False if training cannot go on."""
-        subjects, seed = self.dataset.training, self.settings.seed
-        order = random.Random(f"{seed} epoch {epoch}").sample(subjects, len(subjects))
-        for subject in order[self.steps_done - (epoch - 1) * len(order) :]:
+        """Take the steps that remain in this epoch. Returns False if training cannot go on."""
+        groups, seed = self.dataset.training, self.settings.seed
+        order = random.Random(f"{seed} epoch {epoch}").sample(groups, len(groups))
+        for group in order[self.steps_done - (epoch - 1) * len(order) :]:
             shuffler = random.Random(f"{seed} step {self.steps_done}")
-            if not train_step(subject, self.reader, self.passes, self.optimizer, shuffler):
+            if not train_step(group, self.reader, self.passes, self.optimizer, shuffler):
                 self.report.note(f"Training stops in epoch {epoch}: the gradient is not finite.")
                 return False
             self.steps_done += 1

@@ -37,7 +37,7 @@ class Body:
 
     @property
     def memory_when_parsed(self) -> int:
-        """An estimate. The values matter, since 1 MB of `{},` parses to over 20 MB."""
+        """An estimate that counts the values as well as the bytes, since 1 MB of `{},` parses to over 20 MB."""
         return len(self.document) + _BYTES_PER_VALUE * self.values + sum(map(len, self.parts.values()))
 
 

@@ -62,7 +62,7 @@ class Service:
 
     async def read(self, http: HttpRequest, parse: Callable[[Body], T]) -> T:
         """Receive the body within the limits, and return what `parse` makes of it on another thread."""
-        self.check_ready()  # before the client uploads a body in vain
+        self.check_ready()  # A server that cannot answer says so before the client uploads its body.
         limit, trace, lease = self.settings.max_body_bytes, trace_of(http), lease_of(http)
         with trace.stage("upload"):
             raw = await receive(http, limit, self.settings.upload_seconds, lease)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def build(arguments: dict[str, Any]) -> "Application":
-    """For `serve run`, `serve deploy` and KubeRay. `deployment.Arguments` lists the arguments."""
+    """Build the application for `serve run`, `serve deploy` and KubeRay. `deployment.Arguments` lists the arguments."""
     from onelook.server.ray_app.deployment import Arguments
 
     return Arguments.model_validate(arguments).application()

@@ -16,7 +16,7 @@ from onelook.protocol.limits import MAX_BODY_BYTES
 from onelook.server.app import create_app
 from onelook.server.plumbing.logs import start_log
 from onelook.server.ray_app.cluster import keep_replica_on_loopback
-from onelook.server.ray_app.placement import Share, cluster_share
+from onelook.server.ray_app.placement import Placement, cluster_placement
 from onelook.server.settings import DEFAULT_MAX_WAITING, DEFAULT_UPLOAD_SECONDS, LogFormat, LogLevel, ServerSettings
 from onelook.server.standalone import tune_interpreter
 
@@ -49,15 +49,15 @@ class Replica:
         return str(self._engine.info)
 
 
-def application(model: dict[str, Any], settings: ServerSettings, share: Share) -> serve.Application:
+def application(model: dict[str, Any], settings: ServerSettings, placement: Placement) -> serve.Application:
     """`model` holds arguments of `onelook.load`. Requests queue in Ray's router, which answers 429 when it is full."""
-    ongoing = share.max_ongoing or (_GPU_ONGOING if share.gpus else _CPU_ONGOING)
+    ongoing = placement.max_ongoing or (_GPU_ONGOING if placement.gpus else _CPU_ONGOING)
     queue = {"max_waiting": max(ongoing, settings.max_waiting)}  # the engine must take all that Ray lets in
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="Replica",
-        num_replicas=share.replicas,
-        ray_actor_options={"num_cpus": share.threads, "num_gpus": share.gpus},
+        num_replicas=placement.replicas,
+        ray_actor_options={"num_cpus": placement.threads, "num_gpus": placement.gpus},
         request_router_config=RequestRouterConfig(**_ROUTER),
         max_ongoing_requests=ongoing,
         max_queued_requests=settings.max_waiting,
@@ -66,20 +66,22 @@ def application(model: dict[str, Any], settings: ServerSettings, share: Share) -
         max_constructor_retry_count=2,
         logging_config={"enable_access_log": False},  # the app writes its own, without the client's text
     )
-    bound: serve.Application = deployment.bind(_within(share, model) | queue, settings)
+    bound: serve.Application = deployment.bind(_within(placement, model) | queue, settings)
     return bound
 
 
-def _within(share: Share, model: dict[str, Any]) -> dict[str, Any]:
+def _within(placement: Placement, model: dict[str, Any]) -> dict[str, Any]:
     """Keep the engine to what Ray has set aside for it."""
     device = model.get("device") or "auto"
     if ":" in device:
         raise SetupError("Ray picks each replica's GPU: leave the device's number out, or set CUDA_VISIBLE_DEVICES")
-    if device == ("cpu" if share.gpus else "cuda"):
-        raise SetupError(f"the device {device} contradicts a share of {share.gpus:g} GPUs for each replica (--gpus)")
-    if not share.gpus and device == "auto":
+    if device == ("cpu" if placement.gpus else "cuda"):
+        raise SetupError(
+            f"the device {device} contradicts a share of {placement.gpus:g} GPUs for each replica (--gpus)"
+        )
+    if not placement.gpus and device == "auto":
         device = "cpu"
-    return model | {"device": device, "threads": share.threads}
+    return model | {"device": device, "threads": placement.threads}
 
 
 class Arguments(BaseModel):
@@ -123,9 +125,9 @@ class Arguments(BaseModel):
             log_level=self.log_level,
             log_format=self.log_format,
         )
-        share = cluster_share(self.replicas, options.threads, self.gpus, self.max_ongoing)
+        placement = cluster_placement(self.replicas, options.threads, self.gpus, self.max_ongoing)
         check_guarded(settings)
-        return application(asdict(options), settings, share)
+        return application(asdict(options), settings, placement)
 
 
 def check_guarded(settings: ServerSettings) -> None:

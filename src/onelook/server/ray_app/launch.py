@@ -15,7 +15,7 @@ from onelook.checkpoint.memory import INT8_BYTES
 from onelook.protocol.errors import SetupError
 from onelook.server.listen import open_port, ready_message, url_of
 from onelook.server.ray_app.cluster import forward_logs_unchanged, joined_cluster, own_cluster
-from onelook.server.ray_app.placement import Fleet, Share, check_memory, cluster_share, local_share
+from onelook.server.ray_app.placement import Placement, ReplicaOptions, check_memory, cluster_placement, local_placement
 from onelook.server.settings import ServerSettings
 
 if TYPE_CHECKING:
@@ -26,17 +26,17 @@ Say = Callable[[str], None]
 
 
 def serve_replicas(
-    fleet: Fleet, model: dict[str, Any], host: str, port: int, settings: ServerSettings, say: Say
+    options: ReplicaOptions, model: dict[str, Any], host: str, port: int, settings: ServerSettings, say: Say
 ) -> None:
     """`model` holds arguments of `onelook.load`."""
     if find_spec("ray") is None:
         raise SetupError('--replicas needs Ray Serve: in your clone of onelook, pip install ".[ray]"')
     forward_logs_unchanged(with_prefix=settings.log_format == "text")
     model = model | _absolute_paths(model)
-    if fleet.address is None:
-        _serve_here(fleet, model, host, port, settings, say)
+    if options.address is None:
+        _serve_here(options, model, host, port, settings, say)
     else:
-        _serve_on_cluster(fleet, fleet.address, model, host, port, settings, say)
+        _serve_on_cluster(options, options.address, model, host, port, settings, say)
 
 
 def _absolute_paths(model: dict[str, Any]) -> dict[str, str]:
@@ -45,55 +45,65 @@ def _absolute_paths(model: dict[str, Any]) -> dict[str, str]:
     return {name: str(path.absolute()) for name, path in paths.items() if path.exists()}
 
 
-def _serve_here(fleet: Fleet, model: dict[str, Any], host: str, port: int, settings: ServerSettings, say: Say) -> None:
-    with open_port(host, port, settings) as listener:  # only to check the address and to pick a port
+def _serve_here(
+    options: ReplicaOptions, model: dict[str, Any], host: str, port: int, settings: ServerSettings, say: Say
+) -> None:
+    with open_port(host, port, settings) as listener:  # This only checks the address and picks a port.
         url, (host, port, *_) = url_of(listener), listener.getsockname()
-    checkpoint = open_checkpoint(model.get("model"), model.get("adapter"))  # downloads once, for all replicas
+    checkpoint = open_checkpoint(model.get("model"), model.get("adapter"))  # One download serves all replicas.
     with own_cluster():
         import ray
         from ray import serve
 
         from onelook.server.ray_app.deployment import application
 
-        share = local_share(fleet, model, ray.cluster_resources())
-        if not share.gpus:
-            check_memory(share.replicas, checkpoint.memory_needed(INT8_BYTES if model.get("dtype") == "int8" else 2))
-        with _deployed(application(model, settings, share), share, host, port, say):
+        placement = local_placement(options, model, ray.cluster_resources())
+        if not placement.gpus:
+            check_memory(
+                placement.replicas, checkpoint.memory_needed(INT8_BYTES if model.get("dtype") == "int8" else 2)
+            )
+        with _deployed(application(model, settings, placement), placement, host, port, say):
             say(ready_message(url))
             _wait()
         serve.shutdown()
 
 
 def _serve_on_cluster(
-    fleet: Fleet, address: str, model: dict[str, Any], host: str, port: int, settings: ServerSettings, say: Say
+    options: ReplicaOptions,
+    address: str,
+    model: dict[str, Any],
+    host: str,
+    port: int,
+    settings: ServerSettings,
+    say: Say,
 ) -> None:
     from ray import serve
 
     from onelook.server.ray_app.deployment import application, check_guarded
 
-    share = cluster_share(fleet.replicas, model.get("threads"), fleet.gpus, fleet.max_ongoing)
+    placement = cluster_placement(options.replicas, model.get("threads"), options.gpus, options.max_ongoing)
     check_guarded(settings)
     if not port:
         raise SetupError("on a cluster, every node listens on the same port, so --port cannot be 0")
-    app = application(model, settings, share)
+    app = application(model, settings, placement)
     with joined_cluster(address):
         if APP_NAME in serve.status().applications:
             raise SetupError(f"the cluster already runs an application named {APP_NAME}: delete it first")
-        with _deployed(app, share, host, port, say):
+        with _deployed(app, placement, host, port, say):
             say(f"Ready on the cluster's Serve proxies: on {host} port {port}, unless they were running before.")
             _wait()
 
 
 @contextmanager
-def _deployed(app: "Application", share: Share, host: str, port: int, say: Say) -> Iterator[None]:
+def _deployed(app: "Application", placement: Placement, host: str, port: int, say: Say) -> Iterator[None]:
     """Run the application for the length of the block. At its end, the replicas finish what they have accepted."""
     from ray import serve
     from ray.exceptions import RayError
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
-    gpus = f" and {share.gpus:g} GPU" if share.gpus else ""
-    say(f"Starting {share.replicas} × ({share.threads} CPU{gpus}) on Ray Serve.")
+    gpus = f" and {placement.gpus:g} GPU" if placement.gpus else ""
+    say(f"Starting {placement.replicas} × ({placement.threads} CPU{gpus}) on Ray Serve.")
     try:
         try:
             serve.start(http_options={"host": host, "port": port}, logging_config={"log_level": "WARNING"})

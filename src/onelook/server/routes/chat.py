@@ -58,7 +58,7 @@ async def chat_completions(http: HttpRequest) -> Response:
         work.cancel()
         raise
     if first is None:
-        work.result()  # raises that failure
+        work.result()  # This raises the failure, if there was one.
     if not asked.stream:
         return JSONResponse(reply.whole(work.result()))
     return _Events(reply.chunks(first, work, asked.stream_options.include_usage), work)

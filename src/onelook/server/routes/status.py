@@ -69,7 +69,8 @@ async def health(http: Request) -> Health:
         x_fingerprint=info.fingerprint,
         x_known_fingerprints=dict(info.known_fingerprints),
         x_model_fingerprint=info.model_fingerprint,
-        x_calibration=info.calibration if not keys or has_key(http.headers, keys) else None,  # it quotes questions
+        # A calibration quotes its owner's questions, so a server with keys shows it only to those who hold one.
+        x_calibration=info.calibration if not keys or has_key(http.headers, keys) else None,
         x_notice=info.notice,
     )
 

@@ -22,7 +22,7 @@ from onelook.protocol.request import Request
 from onelook.protocol.schema import at
 
 
-class Exercise(NamedTuple):
+class Sample(NamedTuple):
     """One prompt to train on, with its right answers."""
 
     prompt: Prompt
@@ -34,7 +34,7 @@ class Exercise(NamedTuple):
         return logits.logsumexp(0) - logits[self.right].logsumexp(0)
 
 
-class Reader:
+class SampleReader:
     """Reads an example as the engine would read its request. No calibration applies: it would not fit the result."""
 
     def __init__(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
@@ -50,7 +50,7 @@ class Reader:
             self._images = ImageReader(config.vision, preprocessing, options.max_pixels)
 
     def read(self, example: Example) -> tuple[Request, list[Picture]]:
-        """The labelled questions alone, each to be asked in one order."""
+        """The request with only its labelled questions, each to be asked in one order, and its decoded images."""
         request = example.request()
         pictures = []
         for attachment in request.images:
@@ -62,7 +62,7 @@ class Reader:
             request, questions={name: request.questions[name] for name in example.labels}, orders=1
         ), pictures
 
-    def exercises(self, example: Example, shuffler: random.Random | None = None) -> list[Exercise]:
+    def samples(self, example: Example, shuffler: random.Random | None = None) -> list[Sample]:
         """`shuffler` reorders each choice's options. A score's levels, and yes and no, always keep their order."""
         request, pictures = self.read(example)
         questions, rights = dict(request.questions), []
@@ -82,7 +82,7 @@ def adapter_for(pictures: Sequence[object]) -> AdapterKey:
     return "multimodal" if pictures else "text"
 
 
-def _with_answers(prompts: list[Prompt], rights: list[bool]) -> Iterator[Exercise]:
+def _with_answers(prompts: list[Prompt], rights: list[bool]) -> Iterator[Sample]:
     """The prompts' labels, end to end, stand for the options of all the questions.
 
     A recipe may spread one question over several prompts. Those that show no right answer have nothing to teach.
@@ -91,4 +91,4 @@ def _with_answers(prompts: list[Prompt], rights: list[bool]) -> Iterator[Exercis
     for prompt in prompts:
         assert prompt.labels is not None
         if right := [place for place in range(len(prompt.labels)) if next(remaining)]:
-            yield Exercise(prompt, right)
+            yield Sample(prompt, right)
