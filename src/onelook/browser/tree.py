@@ -71,7 +71,8 @@ def add_children(parent: AriaNode, snapshot: Iterable[dict[str, Any] | str]) -> 
             parent.children.append(AriaNode("text", entry, parent))
             continue
         role, name = entry["role"], entry.get("name") or entry.get("placeholder", "")
-        is_summary = role == "generic" and bool(name) and parent.role == "group"  # of a <details>
+        # The <summary> of a <details> has no role of its own: it appears as a named child of a group.
+        is_summary = role == "generic" and bool(name) and parent.role == "group"
         node = AriaNode(
             role,
             name,

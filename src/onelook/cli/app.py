@@ -58,7 +58,8 @@ def main() -> None:
     # may set it: a program that imports onelook keeps its own environment.
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    warnings.filterwarnings("ignore", ".*decompression bomb")  # Pillow's, about an image that is then refused
+    # Pillow warns about a huge image, which onelook then refuses with a message of its own.
+    warnings.filterwarnings("ignore", ".*decompression bomb")
     try:
         app()
     except (onelook.OnelookError, OSError) as error:

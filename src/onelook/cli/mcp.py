@@ -25,7 +25,7 @@ def mcp(
     from onelook.mcp import create_server
 
     loading: Future[Decider] = Future()
-    loading.set_running_or_notify_cancel()  # so that a cancelled call cannot cancel it for all later ones
+    loading.set_running_or_notify_cancel()  # Otherwise one cancelled call would cancel the load for all.
     if url is None:
         threading.Thread(target=_load, args=(options, loading), name="onelook-load", daemon=True).start()
     else:

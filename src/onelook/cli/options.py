@@ -27,12 +27,17 @@ def flag_name(option: str) -> str:
     return f"--{option.replace('_', '-')}"
 
 
+def help_of(option: str) -> str:
+    """The help of a load option, for a command that declares its flag itself."""
+    return next(str(field.metadata["help"]) for field in dataclasses.fields(LoadOptions) if field.name == option)
+
+
 def _model_option(name: str) -> Any:
     """The flag and the variable of a load option: `max_pixels` has `--max-pixels` and `ONELOOK_MAX_PIXELS`."""
     return typer.Option(
         flag_name(name),
         envvar=f"ONELOOK_{name.upper()}",
-        help=_FIELDS[name].metadata["help"],
+        help=help_of(name),
         min=_FIELDS[name].metadata["least"],
         metavar=_METAVARS.get(name),
         rich_help_panel="Model",

@@ -12,7 +12,7 @@ def pull(model: ModelFlag = None, adapter: AdapterFlag = None) -> None:
     checkpoint = open_checkpoint(model, adapter, refresh=True)
     say(f"Verifying {checkpoint.name}")
     verified = verify_files(checkpoint)
-    checkpoint.tokenizer()  # loading would be the first to parse it
+    checkpoint.tokenizer()  # Parse it now, or a damaged one would show only when the model loads.
     hashes = f"{len(verified)} files match their published hashes" if verified else "no published hashes are known"
     say(f"{checkpoint.name} is ready: {hashes}")
     for source in checkpoint.sources:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from onelook.cli.options import ModelOptions, with_model_options
+from onelook.cli.options import ModelOptions, help_of, with_model_options
 from onelook.cli.sizes import parse_size
 from onelook.cli.terminal import say
 from onelook.protocol.errors import OnelookError, SetupError
@@ -56,16 +56,12 @@ def serve(
     no_auth: Annotated[bool, _flag("no-auth", "Serve other machines without a key.")] = False,
     log_level: Annotated[LogLevel, _flag("log-level", "info logs each request.", case_sensitive=False)] = "info",
     log_format: Annotated[LogFormat, _flag("log-format", "json writes one object a line.")] = "text",
-    cache_size: Annotated[
-        int | None, _size("cache-size", "Memory for cached screenshots; 0: none. Default: up to 512MiB.")
-    ] = None,
+    cache_size: Annotated[int | None, _size("cache-size", help_of("cache_size"))] = None,
     max_waiting: Annotated[
         int, _limit("max-waiting", "Answer 429 when this many requests wait.", min=1)
     ] = DEFAULT_MAX_WAITING,
-    max_waiting_bytes: Annotated[
-        int | None, _size("max-waiting-bytes", "Answer 429 when waiting requests hold this much. Default: 512MiB.")
-    ] = None,
-    slice_tokens: Annotated[int | None, _limit("slice-tokens", "Most tokens in a pass. On a CPU: 512.", min=1)] = None,
+    max_waiting_bytes: Annotated[int | None, _size("max-waiting-bytes", help_of("max_waiting_bytes"))] = None,
+    slice_tokens: Annotated[int | None, _limit("slice-tokens", help_of("slice_tokens"), min=1)] = None,
     max_body_size: Annotated[int | None, _size("max-body-size", "Refuse larger bodies. Default: 32MiB.")] = None,
     upload_timeout: Annotated[
         float, _limit("upload-timeout", "Seconds that a request may take to arrive.", min=1, max=3600)
@@ -80,7 +76,7 @@ def serve(
     """Serve the System One API, with a playground."""
     from onelook.server import standalone
     from onelook.server.ray_app.launch import serve_replicas
-    from onelook.server.ray_app.placement import Fleet
+    from onelook.server.ray_app.placement import ReplicaOptions
 
     settings = ServerSettings(
         api_keys=tuple(key.strip() for key in api_key or ()),
@@ -100,8 +96,8 @@ def serve(
     sizes = {"cache_size": cache_size, "slice_tokens": slice_tokens, "max_waiting_bytes": max_waiting_bytes}
     try:
         if replicas:
-            fleet = Fleet(replicas, ray_address, gpus, max_ongoing)
-            serve_replicas(fleet, options.arguments() | sizes, host, port, settings, tell)
+            replica_options = ReplicaOptions(replicas, ray_address, gpus, max_ongoing)
+            serve_replicas(replica_options, options.arguments() | sizes, host, port, settings, tell)
         else:
             standalone.serve(lambda: options.load(tell, **sizes, max_waiting=max_waiting), host, port, settings, tell)
     except (OnelookError, OSError) as error:
