@@ -5,6 +5,7 @@ Each of these prints its results as Markdown tables, in the form that the docs h
     peers            onelook beside llama.cpp, ik_llama.cpp and OpenVINO (`make bench`)
     breakdown        where a request's time goes, and how much of it is serial
     savings          what the prefix tree, the kernels and int8 are each worth
+    orders           the cost of asking in several orders
     breadth          small and large requests through Python, HTTP and the CLI
     decode           text generation
     startup          from the start of a process to its answer

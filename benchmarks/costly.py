@@ -80,7 +80,7 @@ CASES = {
         lambda n: {"state": f"{n}", "questions": choices(400, 2, lambda i: "7" * (i + 1)), "x_orders": 2},
     ),
     "pixels": Case(
-        "A blank WebP of 64 megapixels", 4, lambda n: {"state": blank(8000, 0, "WEBP"), "questions": choices(1, 2)}
+        "a blank WebP of 64 megapixels", 4, lambda n: {"state": blank(8000, 0, "WEBP"), "questions": choices(1, 2)}
     ),
     "images": Case(
         "8 images of 2.5 megapixels",
@@ -89,8 +89,8 @@ CASES = {
     ),
     "long": Case("4,000 tokens", 12, lambda n: {"state": text(4000, n), "questions": choices(1, 2)}),
     "longest": Case("30,000 tokens", 63, lambda n: {"state": text(30_000, n), "questions": choices(1, 2)}),
-    "messages": Case("A chat of 4,096 messages", 4, lambda n: chat(4096, f"{n}"), CHAT),
-    "replies": Case("A chat that asks for 32,768 tokens", 63, lambda n: chat(1, text(20, n)), CHAT),
+    "messages": Case("a chat of 4,096 messages", 4, lambda n: chat(4096, f"{n}"), CHAT),
+    "replies": Case("a chat that asks for 32,768 tokens", 63, lambda n: chat(1, text(20, n)), CHAT),
 }
 
 
@@ -111,17 +111,19 @@ def measure(server: Server, case: Case, copies: int, seconds: float) -> list[str
             time.sleep(0.05)
         statuses = Counter(map(status_so_far, connections))
     return [
-        f"{copies} × {case.title}",
+        f"{copies:,} × {case.title}",
         ", ".join(f"{count} {status}" for status, count in sorted(statuses.items())),
         f"{figure(waits.median)}, {figure(max(waits))}" + f" ({refused} refused)" * bool(refused),
-        figure(seconds_until_idle(server)),
+        f"{seconds_until_idle(server):.1f}",
         f"{((server.peak_bytes() or before) - before) / 1e6:,.0f}",
     ]
 
 
 def status_so_far(connection: Connection) -> str:
     readable, _, _ = select.select([connection.sock], [], [], 0)
-    return f"got {connection.getresponse().status}" if readable else "waiting"
+    if not readable:
+        return "waiting"
+    return "answered" if (status := connection.getresponse().status) == 200 else f"got {status}"
 
 
 def seconds_until_idle(server: Server) -> float:
@@ -135,7 +137,7 @@ def main() -> None:
     parser = parser_for(__doc__, model="tiny")
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)} (default: all)")
     parser.add_argument("--times", type=positive, default=1, help="multiplies the number of requests")
-    parser.add_argument("--seconds", type=positive, default=5)
+    parser.add_argument("--seconds", type=positive, default=4)
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
@@ -145,7 +147,8 @@ def main() -> None:
         with serve(*model.flags, "--dtype", arguments.dtype) as server:
             return measure(server, case, case.copies * arguments.times, arguments.seconds)
 
-    head = ["Requests", "Their state", "Short request: median, slowest (ms)", "Idle after (s)", "More memory (MB)"]
+    waits, idle = "Short request: median, slowest (ms)", "Idle after leaving (s)"
+    head = ["Requests", f"After {arguments.seconds} s", waits, idle, "More memory (MB)"]
     print_table(head, (row(CASES[name]) for name in arguments.cases or CASES))
 
 

@@ -18,6 +18,7 @@ from benchmarks.peers import contenders, ik_llama_cpp, llama_cpp, openvino_env, 
 from benchmarks.peers.chart import chart
 from benchmarks.peers.contenders import LONG_TEXT
 from benchmarks.peers.report import Contest
+from benchmarks.servers import serve
 from benchmarks.timing import figure
 from benchmarks.workloads import text_state
 from onelook.measure import machine
@@ -29,8 +30,16 @@ PEERS = {
     "ik_llama.cpp": f"ik-llama-cpp-python {ik_llama_cpp.VERSION}",
     "openvino": f"openvino {openvino_env.VERSION}",
 }
+DTYPES = "auto", "int8"
 LONG_TEXT_TOKENS = 1040
 """The question and the prompt's own words bring this to about 1,100 tokens after the system prompt."""
+
+
+def compile_kernels() -> None:
+    """A server compiles its kernels as it warms up, and the compiler's memory must not count in a timed one's peak."""
+    for dtype in DTYPES:
+        with serve("--model", "demo", "--device", "cpu", "--dtype", dtype):
+            pass
 
 
 def set_up(model: Model, args: argparse.Namespace) -> list[Contest]:
@@ -38,9 +47,9 @@ def set_up(model: Model, args: argparse.Namespace) -> list[Contest]:
     headline, threads = headline_workloads(), args.threads
     names = [workload.name for workload in headline]
     long_text = make_workload(LONG_TEXT, text_state(model, LONG_TEXT_TOKENS), {"Open the order.": ["Yes", "No"]})
-    ours = [
-        contenders.onelook(model, dtype, threads, [*headline, long_text], decide=True) for dtype in ("auto", "int8")
-    ]
+    ours = [contenders.onelook(model, dtype, threads, [*headline, long_text], decide=True) for dtype in DTYPES]
+    if args.model != "demo":
+        compile_kernels()
     llamas, forks = [], []
     if "llama.cpp" in args.peers:  # Its Q8_0 is the faster of the two only on a CPU that has no BF16.
         kinds = ["bf16"] if contenders.cpu_has_bfloat16() and not args.llama_q8 else ["bf16", "q8_0"]
