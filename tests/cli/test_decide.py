@@ -119,6 +119,7 @@ def test_people_get_bars_under_each_files_name(loads):
         (["text.json", "broken.json"], "broken.json: questions.q.criteria: this field is required"),
         (["missing.json"], "missing.json: No such file"),
         (["shots/shot.png"], "give a question"),
+        (["saved-by-chrome.jfif"], "give a question"),
         (["shots/shot.png", "--ask", "?", "--region", "0,0,640x400"], "--region takes left,top,right,bottom"),
         (["shots/shot.png", "--ask", "?", "--region", "0,0,9"], "a region is four numbers"),
         (["shots/shot.png", "--ask", "?", "--region", "0,0,900,900"], "shot.png: the region (0, 0, 900, 900) reaches"),

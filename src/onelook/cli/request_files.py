@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onelook.protocol.errors import RequestError, SetupError
+from onelook.protocol.formats import IMAGE_SUFFIXES
 
 if TYPE_CHECKING:
     from onelook.protocol.request import Request
@@ -47,7 +48,7 @@ def questions_from_flags(asks: list[str], options: list[str], levels: list[str])
 
 
 def is_image_name(file: str) -> bool:
-    return Path(file).suffix.lower() in (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+    return Path(file).suffix.lower() in IMAGE_SUFFIXES
 
 
 @contextmanager
