@@ -1,6 +1,5 @@
 """An image in a request, still encoded."""
 
-import binascii
 import operator
 import os
 import re
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import PIL.Image
+import pybase64
 
 from onelook.protocol.errors import RequestError
 from onelook.protocol.formats import check_readable, format_of
@@ -105,10 +105,10 @@ def check_image_count(count: int) -> None:
 def decode_base64(text: str) -> bytes | None:
     """None if it is not base64. Either alphabet will do, and whitespace and padding do not matter."""
     with suppress(ValueError):  # the usual, canonical form needs none of the copies below
-        return binascii.a2b_base64(text, strict_mode=True)
+        return pybase64.b64decode(text, validate=True)
     try:
         digits = text.encode("ascii").translate(_URL_SAFE_ALPHABET, b" \t\r\n").rstrip(b"=")
-        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+        return pybase64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except ValueError:
         return None
 

@@ -249,8 +249,11 @@ def is_encoded_image(text: str) -> bool:
 
 def _is_only_base64(text: str) -> bool:
     """Base64 is one line, or many short ones that may be indented. With more after it, it is part of a text."""
-    lines = [line.strip() for line in text.strip().split("\n")]
-    return not any(" " in line for line in lines) and (len(lines) == 1 or len(lines[0]) < _MIN_INLINE_LENGTH)
+    text = text.strip()
+    if "\n" not in text:
+        return " " not in text
+    lines = [line.strip() for line in text.split("\n")]
+    return not any(" " in line for line in lines) and len(lines[0]) < _MIN_INLINE_LENGTH
 
 
 def _format_of_base64(text: str) -> str | None:
