@@ -211,6 +211,16 @@ def test_a_screenshot_is_shared_evenly_among_threads_where_its_filters_allow(fil
     assert [len(band) for band in png.inflate(png_of(rows, 1280)).bands(4)] == lengths
 
 
+@pytest.mark.parametrize("first", range(5))
+def test_a_png_with_only_the_up_filter_is_shared_too(first):
+    rows = np.random.default_rng(0).integers(0, 256, (200, 1 + 3840), np.uint8)
+    rows[100:130] = 0
+    rows[0, 0], rows[1:, 0] = first, 2
+    file = png_of(rows, 1280)
+    assert len(png.inflate(file).bands(3)) == (3 if first in (0, 2) else 1)
+    np.testing.assert_array_equal(decode_rows(Image(file), 3).pixels(), PIL.Image.open(io.BytesIO(file)))
+
+
 @pytest.mark.parametrize("faulty", [1, 399])
 def test_a_fault_in_any_band_is_reported(faulty):
     rows = [bytes([9 if number == faulty else 1]) + b"\1" * 3840 for number in range(400)]

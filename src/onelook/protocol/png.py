@@ -19,7 +19,8 @@ _TEXT = (b"tEXt", b"zTXt", b"iTXt")
 _ORIENTATION_KEYWORDS = (b"Raw profile type exif", b"XML:com.adobe.xmp", b"exif")
 _HEADER = struct.Struct(">IIBBBBB")
 _CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by the header's colour type
-_SUB, _UP, _PAETH = 1, 2, 4  # among a row's filters, of which None is 0
+_NONE, _SUB, _UP, _PAETH = 0, 1, 2, 4  # among the filters of a row
+_SUMMED_ROWS = 64
 _MAX_INFLATED_BYTES = 2**26
 """Enough for a 5K screen. A larger image is left to Pillow, which inflates one row at a time."""
 _MIN_BAND_BYTES, _MAX_BAND_BYTES = 2**17, 2**20
@@ -92,6 +93,12 @@ def inflate(file: bytes) -> FilteredRows | None:
     # With either of these filters, a row of zeros equals the row above.
     is_new = (rows[:, 1:].max(axis=1) > 0) | ((rows[:, 0] != _UP) & (rows[:, 0] != _PAETH))
     is_new[0] = True
+    if (rows[1:, 0] == _UP).all() and rows[0, 0] in (_NONE, _UP):
+        # Quick encoders, such as Chromium's with `optimizeForSpeed`, give no row at which a band could begin.
+        # But each of their rows is the sum of those so far, so some are unfiltered here.
+        for row in range(_SUMMED_ROWS, height, _SUMMED_ROWS):
+            rows[row] = rows[row - _SUMMED_ROWS : row + 1].sum(axis=0, dtype=np.uint8)
+            rows[row, 0], is_new[row] = _NONE, True
     return FilteredRows(rows, is_new)
 
 
