@@ -13,7 +13,7 @@ from onelook.protocol.errors import (
 )
 
 if TYPE_CHECKING:
-    from onelook.batch.run import run_batch
+    from onelook.batches.run import batch
     from onelook.client import Client, connect
     from onelook.engine.engine import Engine
     from onelook.engine.generation import Generation
@@ -45,12 +45,12 @@ __all__ = [
     "Response",
     "Score",
     "SetupError",
+    "batch",
     "calibrate",
     "compare",
     "connect",
     "evaluate",
     "load",
-    "run_batch",
 ]
 
 # Imported on first use, so that `import onelook` costs neither PyTorch nor pydantic.
@@ -66,12 +66,12 @@ _HOMES = {
     "Noul": "protocol.questions",
     "Response": "protocol.answers",
     "Score": "protocol.questions",
+    "batch": "batches.run",
     "calibrate": "measure.calibration",
     "compare": "measure.comparison",
     "connect": "client",
     "evaluate": "measure.evaluation",
     "load": "engine.loading",
-    "run_batch": "batch.run",
 }
 
 

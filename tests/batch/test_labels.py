@@ -1,6 +1,6 @@
 import pytest
 
-from onelook.batch.labels import read_cell, read_expected
+from onelook.batches.labels import read_cell, read_expected
 from onelook.protocol.errors import RequestError
 from onelook.protocol.questions import Choice, Noul, Score
 

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from onelook import Image, Noul
-from onelook.batch.items import request_key
-from onelook.batch.request_file import RequestFile
-from onelook.batch.screenshots import Screenshots
+from onelook.batches.items import request_key
+from onelook.batches.request_file import RequestFile
+from onelook.batches.screenshots import Screenshots
 from onelook.protocol.errors import RequestError, SetupError
 from onelook.protocol.request import build_request
 from support.batches import text_lines, write_lines
@@ -48,7 +48,7 @@ def test_a_file_as_people_save_it_is_the_same_input(tmp_path, text):
     ],
 )
 def test_a_bad_line_costs_only_itself(tmp_path, monkeypatch, bad, cause):
-    monkeypatch.setattr("onelook.batch.request_file.MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr("onelook.batches.request_file.MAX_BODY_BYTES", 1000)
     first, last = text_lines(2)
     lines = list(RequestFile(write_lines(tmp_path / "in", [first, b"", bad, last])))
     assert [item.line for item, _ in lines] == [1, 3, 4]

@@ -4,7 +4,8 @@ from random import Random
 
 import pytest
 
-from onelook.batch.run import BatchRun, run_batch
+import onelook
+from onelook.batches.run import BatchRun
 from onelook.protocol.calibration import Calibration
 from onelook.protocol.errors import ModelError, SetupError
 from support.batches import ScriptedEngine, read_lines, text_lines, write_lines, write_shot
@@ -13,7 +14,7 @@ from support.batches import ScriptedEngine, read_lines, text_lines, write_lines,
 def asked(source, out, engine=None, **options):
     """Runs the batch, and returns the states that the model was asked about."""
     engine = engine or ScriptedEngine()
-    run_batch(engine, source, out, **options)
+    onelook.batch(engine, source, out, **options)
     return [request.state for request in engine.asked]
 
 
@@ -101,7 +102,7 @@ def test_what_failed_is_asked_again(tmp_path):
             raise ModelError("out of memory")
 
     source, out = write_lines(tmp_path / "in", [*text_lines(3), image_line("late.png")]), tmp_path / "out"
-    result = run_batch(ScriptedEngine(out_of_memory), source, out)
+    result = onelook.batch(ScriptedEngine(out_of_memory), source, out)
     assert [failure.place for failure in result.failures] == ["line 2", "line 4"]
     write_shot(tmp_path / "late.png", 0)
     assert asked(source, out) == ["window 1", None]
@@ -125,7 +126,7 @@ def test_an_input_that_changes_during_the_run_is_noticed_and_the_next_run_is_rig
 
     engine = ScriptedEngine(edit)
     with pytest.raises(SetupError, match="changed during the run"):
-        run_batch(engine, source, out)
+        onelook.batch(engine, source, out)
     assert not set(asked(source, out)) & {request.state for request in engine.asked}
     asked(source, tmp_path / "fresh")
     assert out.read_bytes() == (tmp_path / "fresh").read_bytes()
@@ -186,7 +187,7 @@ def test_another_models_unused_answers_are_not_taken_up(files):
 def test_the_runs_orders_apply_where_a_line_has_none(tmp_path):
     first, second = text_lines(2)
     engine = ScriptedEngine()
-    run_batch(engine, write_lines(tmp_path / "in", [first, second | {"x_orders": 3}]), tmp_path / "out", orders=2)
+    onelook.batch(engine, write_lines(tmp_path / "in", [first, second | {"x_orders": 3}]), tmp_path / "out", orders=2)
     assert [request.orders for request in engine.asked] == [2, 3]
 
 
@@ -202,8 +203,8 @@ def test_a_fifo_is_refused_and_a_linked_folder_can_be_allowed(tmp_path):
     os.mkfifo(home / "pipe.png")
     (home / "shots").symlink_to(write_shot(tmp_path / "data/1.png", 1).parent)
     source = write_lines(home / "in", [image_line("pipe.png"), image_line("shots/1.png")])
-    pipe, link = run_batch(ScriptedEngine(), source, home / "out").failures
+    pipe, link = onelook.batch(ScriptedEngine(), source, home / "out").failures
     assert "regular file" in pipe.message
     assert "link" in link.message and "--allow-folder" in link.message
-    assert run_batch(ScriptedEngine(), source, home / "out", allowed=[tmp_path / "data"]).failures == [pipe]
+    assert onelook.batch(ScriptedEngine(), source, home / "out", allowed=[tmp_path / "data"]).failures == [pipe]
     assert json.loads((home / "out").read_bytes().splitlines()[1])["answers"]

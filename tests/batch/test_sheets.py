@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from onelook.batch.run import BatchRun, run_batch
+import onelook
+from onelook.batches.run import BatchRun
 from onelook.measure.evaluation import evaluate
 from onelook.measure.examples import read_examples
 from onelook.protocol.errors import RequestError, SetupError
@@ -18,7 +19,7 @@ SHEET = Path("answers.csv")
 def batch(engine=None, output=SHEET, questions=QUESTIONS):
     """Returns how many screenshots were asked about."""
     engine = engine or ScriptedEngine()
-    run_batch(engine, "shots", output, questions=questions)
+    onelook.batch(engine, "shots", output, questions=questions)
     return len(engine.asked)
 
 
@@ -48,7 +49,7 @@ def test_a_folder_gives_a_row_for_each_image_and_names_what_it_skips(tmp_path, m
     for shade, name in enumerate(["10.png", "2.JPG", "day 2/1.webp", ".thumbnails/1.png"]):
         shot(Path("shots", name), shade)
     Path("shots/notes.txt").write_text("not an image")
-    result = run_batch(ScriptedEngine(), "shots", SHEET, questions={"theme": QUESTIONS["theme"]})
+    result = onelook.batch(ScriptedEngine(), "shots", SHEET, questions={"theme": QUESTIONS["theme"]})
     assert result.notes == [f"Skipped what is not an image (1): {Path('shots/notes.txt')}"]
     rows, full = read_rows(SHEET), read_lines(Path("answers.csv.jsonl"))
     assert [row["file"] for row in rows] == ["shots/2.JPG", "shots/10.png", "shots/day 2/1.webp"]
@@ -57,7 +58,7 @@ def test_a_folder_gives_a_row_for_each_image_and_names_what_it_skips(tmp_path, m
         given = line["answers"]["theme"]
         assert (row["theme"], row["theme_expected"]) == (given["choice"], "")
         assert float(row["theme_probability"]) == pytest.approx(max(given["probabilities"].values()))
-    listed = run_batch(
+    listed = onelook.batch(
         ScriptedEngine(), ["shots/10.png", "shots/notes.txt"], SHEET, questions={"theme": QUESTIONS["theme"]}
     )
     assert (listed.count, listed.reused, read_rows(SHEET)) == (1, 1, rows)
@@ -69,7 +70,7 @@ def test_a_rerun_asks_only_about_new_and_changed_screenshots_and_keeps_what_was_
     Path("shots/2.png").unlink()
     Path("shots/3.png").rename("shots/three.png")
     engine = ScriptedEngine()
-    result = run_batch(engine, "shots", SHEET, questions=QUESTIONS)
+    result = onelook.batch(engine, "shots", SHEET, questions=QUESTIONS)
     assert len(engine.asked) == 2
     assert any("Check the labels" in note and note.endswith("shots/1.png") for note in result.notes)
     after = read_rows(SHEET)
@@ -83,7 +84,7 @@ def test_a_rerun_asks_only_about_new_and_changed_screenshots_and_keeps_what_was_
 def test_labels_follow_their_screenshots_when_those_are_renumbered(rows):
     for number in range(1, 6):
         Path(f"shots/{number}.png").replace(f"shots/{number - 1}.png")
-    result = run_batch(ScriptedEngine(), "shots", SHEET, questions=QUESTIONS)
+    result = onelook.batch(ScriptedEngine(), "shots", SHEET, questions=QUESTIONS)
     assert (result.reused, result.notes[0].endswith("(1): shots/0.png (replaced)")) == (5, True)
     for _ in range(2):
         replaced, *rest = read_rows(SHEET)
@@ -242,7 +243,7 @@ def test_text_that_a_spreadsheet_would_run_or_rewrite_stays_text(tmp_path):
     questions = {"=q": {"type": "choice", "criteria": RISKY[:4] + RISKY[5:]}}
     lines = [{"id": name, "state": name, "questions": questions, "expected": {"=q": name}} for name in RISKY]
     del lines[4]["expected"]
-    run_batch(ScriptedEngine(), write_lines(tmp_path / "in", lines), sheet := tmp_path / "out.csv")
+    onelook.batch(ScriptedEngine(), write_lines(tmp_path / "in", lines), sheet := tmp_path / "out.csv")
     rows = read_rows(sheet)
     assert list(rows[0]) == ["id", "'=q", "'=q_probability", "'=q_expected"]
     assert [row["id"] for row in rows] == [name if name == "a;=1" else f"'{name.strip()}" for name in RISKY]
@@ -253,10 +254,10 @@ def test_text_that_a_spreadsheet_would_run_or_rewrite_stays_text(tmp_path):
 
 def test_the_labels_of_lines_without_ids_stay_with_their_requests(tmp_path):
     lines = [{"state": line["state"], "questions": line["questions"]} for line in text_lines(3)]
-    run_batch(ScriptedEngine(), write_lines(tmp_path / "in", lines[1:]), sheet := tmp_path / "out.csv")
+    onelook.batch(ScriptedEngine(), write_lines(tmp_path / "in", lines[1:]), sheet := tmp_path / "out.csv")
     first, second = read_rows(sheet)
     write_rows(sheet, [first | {"q_expected": "Dark"}, second])
-    run_batch(ScriptedEngine(), write_lines(tmp_path / "in", lines), sheet)
+    onelook.batch(ScriptedEngine(), write_lines(tmp_path / "in", lines), sheet)
     assert [(each.request().state, each.labels) for each in read_examples(sheet).examples] == [
         ("window 1", {"q": (1,)})
     ]
@@ -272,7 +273,7 @@ def test_the_labels_of_lines_without_ids_stay_with_their_requests(tmp_path):
 )
 def test_rows_and_columns_that_would_share_a_name_or_be_too_many_are_refused(tmp_path, lines, cause):
     with pytest.raises(SetupError, match=cause):
-        run_batch(ScriptedEngine(), write_lines(tmp_path / "in", lines), tmp_path / "out.csv")
+        onelook.batch(ScriptedEngine(), write_lines(tmp_path / "in", lines), tmp_path / "out.csv")
 
 
 def test_examples_read_their_screenshots_only_if_those_are_the_labelled_ones(rows, monkeypatch):
@@ -292,7 +293,7 @@ def test_a_linked_folder_works_and_a_private_sheet_stays_private(rows):
     Path("shots").symlink_to("elsewhere")
     Path("shots/secret.png").symlink_to(shot(Path("private/a.png"), 50).absolute())
     SHEET.chmod(0o600)
-    result = run_batch(ScriptedEngine(), "shots", SHEET, questions=QUESTIONS)
+    result = onelook.batch(ScriptedEngine(), "shots", SHEET, questions=QUESTIONS)
     assert (result.reused, [failure.place for failure in result.failures]) == (6, ["shots/secret.png"])
     assert SHEET.stat().st_mode & 0o777 == 0o600
 
@@ -328,7 +329,7 @@ def test_rows_move_once_if_the_run_is_interrupted(rows):
 def test_rows_move_once_if_the_run_is_interrupted_while_it_arranges_the_answers(rows, monkeypatch):
     wanted = insert_a_first_screenshot(rows)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("onelook.batch.records.encode", interrupt)
+        patch.setattr("onelook.batches.records.encode", interrupt)
         batch()
     batch()
     assert notes_by_file() == wanted
@@ -345,16 +346,16 @@ def test_rows_move_once_if_the_answers_are_deleted_and_unused_ones_remain(rows):
 def test_a_lines_labels_reach_the_sheet_once_its_image_can_be_read(tmp_path):
     line = text_lines(1)[0] | {"state": {"image": {"path": "late.png"}}, "expected": {"q": "Dark"}}
     source, sheet = write_lines(tmp_path / "in", [line]), tmp_path / "out.csv"
-    assert len(run_batch(ScriptedEngine(), source, sheet).failures) == 1
+    assert len(onelook.batch(ScriptedEngine(), source, sheet).failures) == 1
     shot(tmp_path / "late.png", 0)
-    run_batch(ScriptedEngine(), source, sheet)
+    onelook.batch(ScriptedEngine(), source, sheet)
     assert [row["q_expected"] for row in read_rows(sheet)] == ["Dark"]
 
 
 def test_a_faulty_label_costs_only_itself(tmp_path):
     expected = {"theme": "Blue", "unknown": 1, "dialog": True}
     line = {"state": "a window", "questions": QUESTIONS, "expected": expected}
-    run_batch(ScriptedEngine(), write_lines(tmp_path / "in", [line]), sheet := tmp_path / "out.csv")
+    onelook.batch(ScriptedEngine(), write_lines(tmp_path / "in", [line]), sheet := tmp_path / "out.csv")
     assert [(row["theme_expected"], row["dialog_expected"]) for row in read_rows(sheet)] == [("", "yes")]
 
 
@@ -370,7 +371,7 @@ def test_a_row_follows_its_line_to_another_id(tmp_path, old, new):
             {"id": id, "state": "a window", "questions": {"q": QUESTIONS["theme"] | {"instructions": f"Pane {n}?"}}}
             for n, id in enumerate(ids)
         ]
-        run_batch(ScriptedEngine(), write_lines(tmp_path / "in", lines), sheet)
+        onelook.batch(ScriptedEngine(), write_lines(tmp_path / "in", lines), sheet)
         return read_rows(sheet)
 
     sheet = tmp_path / "out.csv"

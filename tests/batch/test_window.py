@@ -4,7 +4,7 @@ from itertools import count
 
 import pytest
 
-from onelook.batch.window import answer_in_order
+from onelook.batches.window import answer_in_order
 from onelook.protocol.errors import ModelError, RequestError, SetupError
 
 

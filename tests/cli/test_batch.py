@@ -92,7 +92,7 @@ def test_only_the_same_weights_and_settings_resume_wherever_they_run(tmp_path, c
 
 def test_a_server_that_comes_back_with_another_model_adds_no_answer(tmp_path, address, monkeypatch):
     health, looks = Client.health, count()
-    monkeypatch.setattr("onelook.batch.identity._SHORTEST_RESTART", 0)
+    monkeypatch.setattr("onelook.batches.identity._SHORTEST_RESTART", 0)
     monkeypatch.setattr(Client, "health", lambda self: health(self) if next(looks) < 4 else {"x_fingerprint": "new"})
     command = ["batch", write_lines(tmp_path / "in", text_lines(5)), tmp_path / "out", "--url", address]
     assert "changed during the run" in str(run(*command).exception)

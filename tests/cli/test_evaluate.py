@@ -5,7 +5,6 @@ import PIL.Image
 import pytest
 
 import onelook
-from onelook.batch.run import run_batch
 from onelook.protocol.errors import SetupError
 from support.batches import QUESTIONS, read_rows, run, screen_line, text_lines, write_lines, write_rows
 from support.servers import serving, url
@@ -86,7 +85,7 @@ def test_from_a_folder_to_a_calibrated_server(tmp_path, monkeypatch):
                 run("batch", "shots/", "served.csv", "--questions", "questions.json", "--url", url(client)).exit_code
                 == 0
             )
-        assert run_batch(engine, "shots", "served.csv", questions=QUESTIONS).reused == 20
+        assert onelook.batch(engine, "shots", "served.csv", questions=QUESTIONS).reused == 20
     assert all(0.6 < float(row["dialog_probability"]) < 0.99 for row in read_rows(Path("served.csv")))
 
     def shift(*arguments):

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from onelook.batch.identity import ModelIdentity
-from onelook.batch.labels import read_expected
+from onelook.batches.identity import ModelIdentity
+from onelook.batches.labels import read_expected
 from onelook.measure.dataset import Example, Examples
 from onelook.protocol.answers import answer
 

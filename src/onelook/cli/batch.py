@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from onelook.batch import IN_FLIGHT
+from onelook.batches import IN_FLIGHT
 from onelook.cli.batch_options import Asking, InFlightFlag
 from onelook.cli.batch_progress import showing_progress
 from onelook.cli.options import AllowFolderFlag, KeyFlag, ModelOptions, OrdersFlag, UrlFlag, with_model_options
@@ -15,7 +15,7 @@ from onelook.cli.terminal import printable, say
 from onelook.protocol.errors import OnelookError, SetupError
 
 if TYPE_CHECKING:
-    from onelook.batch.screenshots import Questions
+    from onelook.batches.screenshots import Questions
 
 
 def _flag(text: str, metavar: str = "TEXT") -> Any:
@@ -41,7 +41,7 @@ def batch(
     in_flight: InFlightFlag = IN_FLIGHT,
 ) -> None:
     """Answer a folder of screenshots or a file of requests. A rerun asks only what is new, changed or unfinished."""
-    from onelook.batch.run import BatchRun
+    from onelook.batches.run import BatchRun
 
     asked = _questions(questions, ask or [], option or [], level or [])
     with (
@@ -59,7 +59,7 @@ def batch(
 
 
 def _questions(file: Path | None, asks: list[str], options: list[str], levels: list[str]) -> "Questions | None":
-    from onelook.batch.screenshots import read_questions
+    from onelook.batches.screenshots import read_questions
 
     if not (asks or options or levels):
         return read_questions(file) if file else None

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from onelook.cli.terminal import printable, say
 
 if TYPE_CHECKING:
-    from onelook.batch.items import Failure
-    from onelook.batch.run import Callbacks
+    from onelook.batches.items import Failure
+    from onelook.batches.run import Callbacks
 
 _LOG_SECONDS = 10
 _FAILURES_SHOWN = 10
@@ -45,7 +45,7 @@ def showing_progress(title: str = "Answering") -> Iterator["Callbacks"]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress
 
-    from onelook.batch.run import Callbacks
+    from onelook.batches.run import Callbacks
 
     console = Console(stderr=True)
     bar = Progress(title, BarColumn(), "{task.description}", console=console, transient=True, refresh_per_second=2)

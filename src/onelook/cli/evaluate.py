@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from onelook.batch import IN_FLIGHT
+from onelook.batches import IN_FLIGHT
 from onelook.cli.batch_options import AnswersFlag, Asking, InFlightFlag, LabelsArgument
 from onelook.cli.batch_progress import show_remarks
 from onelook.cli.options import AllowFolderFlag, KeyFlag, ModelOptions, OrdersFlag, UrlFlag, with_model_options

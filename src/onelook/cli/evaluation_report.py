@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from rich.console import Console
 
-from onelook.batch.labels import outcome_names
+from onelook.batches.labels import outcome_names
 from onelook.cli.bars import bar
 from onelook.cli.terminal import printable
 from onelook.measure.calibration import CalibrationFit, Candidate

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onelook.batch.files import check_folder, replacing
-from onelook.batch.items import Failure
-from onelook.batch.labels import Label
-from onelook.batch.run import PathName
+from onelook.batches.files import check_folder, replacing
+from onelook.batches.items import Failure
+from onelook.batches.labels import Label
+from onelook.batches.run import PathName
 from onelook.measure import metrics
 from onelook.measure.dataset import Examples
 from onelook.measure.examples import load_examples

@@ -6,8 +6,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from onelook.batch.request_file import RequestFile
-from onelook.batch.run import PathName
+from onelook.batches.request_file import RequestFile
+from onelook.batches.run import PathName
 from onelook.measure.dataset import Example, Examples
 from onelook.measure.examples import has_stored_answers, load_examples, read_run
 from onelook.measure.metrics import Accuracy, accuracy

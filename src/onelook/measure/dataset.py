@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onelook.batch.identity import ModelIdentity
-from onelook.batch.items import Failure, request_key, subject_of
-from onelook.batch.labels import Label
-from onelook.batch.records import Record
-from onelook.batch.request_file import RequestFile
-from onelook.batch.screenshots import read_screenshot
-from onelook.batch.sheet import EXPECTED, is_sheet
+from onelook.batches.identity import ModelIdentity
+from onelook.batches.items import Failure, request_key, subject_of
+from onelook.batches.labels import Label
+from onelook.batches.records import Record
+from onelook.batches.request_file import RequestFile
+from onelook.batches.screenshots import read_screenshot
+from onelook.batches.sheet import EXPECTED, is_sheet
 from onelook.protocol.answers import Answer
 from onelook.protocol.errors import OnelookError, RequestError, SetupError
 from onelook.protocol.questions import Question

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onelook.batch.items import Failure
-from onelook.batch.labels import outcome_names
-from onelook.batch.run import PathName
+from onelook.batches.items import Failure
+from onelook.batches.labels import outcome_names
+from onelook.batches.run import PathName
 from onelook.measure import metrics
 from onelook.measure.dataset import Examples
 from onelook.measure.examples import load_examples

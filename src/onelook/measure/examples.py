@@ -6,15 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onelook.batch import IN_FLIGHT
-from onelook.batch.identity import RunningModel
-from onelook.batch.items import Failure, Item, some
-from onelook.batch.labels import Label, read_expected
-from onelook.batch.records import holds_answers, read_records
-from onelook.batch.request_file import RequestFile
-from onelook.batch.run import Callbacks, PathName
-from onelook.batch.sheet import Sheet, answers_path, find_answers, is_sheet
-from onelook.batch.window import Result, answer_in_order
+from onelook.batches import IN_FLIGHT
+from onelook.batches.identity import RunningModel
+from onelook.batches.items import Failure, Item, some
+from onelook.batches.labels import Label, read_expected
+from onelook.batches.records import holds_answers, read_records
+from onelook.batches.request_file import RequestFile
+from onelook.batches.run import Callbacks, PathName
+from onelook.batches.sheet import Sheet, answers_path, find_answers, is_sheet
+from onelook.batches.window import Result, answer_in_order
 from onelook.measure.dataset import Example, Examples, Rereader, only_model, stored_example
 from onelook.measure.sheet_labels import read_sheet
 from onelook.protocol.errors import RequestError, SetupError

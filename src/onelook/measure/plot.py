@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onelook.batch.files import check_folder
-from onelook.batch.run import PathName
+from onelook.batches.files import check_folder
+from onelook.batches.run import PathName
 from onelook.measure.evaluation import Evaluation
 from onelook.measure.extras import import_extra
 from onelook.measure.metrics import Accuracy

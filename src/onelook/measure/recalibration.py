@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from onelook.batch.run import PathName
+from onelook.batches.run import PathName
 from onelook.measure.dataset import Examples
 from onelook.protocol.answers import Answer, answer
 from onelook.protocol.calibration import Calibration

@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from onelook.batch.labels import Label
+from onelook.batches.labels import Label
 from onelook.measure.metrics import Flags, Floats
 
 Indices = NDArray[np.intp]

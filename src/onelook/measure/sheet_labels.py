@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from onelook.batch.answer_file import unused_path
-from onelook.batch.items import Failure, some
-from onelook.batch.labels import Label, read_cell
-from onelook.batch.records import Record, read_records
-from onelook.batch.sheet import EXPECTED, Sheet, answers_path, record_name
-from onelook.batch.table import cell_name, plain_title
+from onelook.batches.answer_file import unused_path
+from onelook.batches.items import Failure, some
+from onelook.batches.labels import Label, read_cell
+from onelook.batches.records import Record, read_records
+from onelook.batches.sheet import EXPECTED, Sheet, answers_path, record_name
+from onelook.batches.table import cell_name, plain_title
 from onelook.measure.dataset import Examples, Rereader, only_model, stored_example
 from onelook.protocol.errors import RequestError, SetupError
 

@@ -8,8 +8,8 @@ import hashlib
 import re
 from functools import cached_property
 
-from onelook.batch.items import RequestSource, image_bytes, short_hash
-from onelook.batch.request_file import RequestFile
+from onelook.batches.items import RequestSource, image_bytes, short_hash
+from onelook.batches.request_file import RequestFile
 from onelook.protocol.errors import RequestError
 
 ORIGIN = re.compile(r"([0-9a-f]{12})\.([0-9a-f]{12})\.([0-9a-f]{12})")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from onelook.batch import IN_FLIGHT
+from onelook.batches import IN_FLIGHT
 from onelook.protocol.answers import Response
 from onelook.protocol.errors import ModelError, RequestError
 from onelook.protocol.request import Request

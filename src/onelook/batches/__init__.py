@@ -1,6 +1,6 @@
 """Many requests at once: files of requests and folders of screenshots in, resumable answers and sheets out.
 
-`onelook.run_batch` is the entry point, and `run.py` shows a run from start to end.
+`onelook.batch` is the entry point, and `run.py` shows a run from start to end.
 """
 
 IN_FLIGHT = 32

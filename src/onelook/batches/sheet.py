@@ -13,11 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onelook.batch.answer_file import unused_path
-from onelook.batch.items import Item
-from onelook.batch.labels import SEPARATOR, outcome_names, read_cell, read_expected
-from onelook.batch.records import Record, holds_answers, read_records
-from onelook.batch.table import KEY_COLUMNS, Table, plain_title, read_table
+from onelook.batches.answer_file import unused_path
+from onelook.batches.items import Item
+from onelook.batches.labels import SEPARATOR, outcome_names, read_cell, read_expected
+from onelook.batches.records import Record, holds_answers, read_records
+from onelook.batches.table import KEY_COLUMNS, Table, plain_title, read_table
 from onelook.protocol.errors import RequestError, SetupError
 from onelook.protocol.limits import MAX_QUESTIONS
 from onelook.protocol.outcomes import likeliest, outcomes

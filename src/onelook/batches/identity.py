@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
-from onelook.batch.format_1 import model_hash
+from onelook.batches.format_1 import model_hash
 from onelook.client import Client
 from onelook.protocol.errors import RequestError, SetupError
 from onelook.protocol.request import Request

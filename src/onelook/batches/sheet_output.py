@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 
-from onelook.batch.answer_file import unused_path
-from onelook.batch.identity import RunningModel
-from onelook.batch.items import Item, RequestSource, subject_of
-from onelook.batch.records import Record, holds_answers, read_records
-from onelook.batch.screenshots import Screenshots
-from onelook.batch.sheet import (
+from onelook.batches.answer_file import unused_path
+from onelook.batches.identity import RunningModel
+from onelook.batches.items import Item, RequestSource, subject_of
+from onelook.batches.records import Record, holds_answers, read_records
+from onelook.batches.screenshots import Screenshots
+from onelook.batches.sheet import (
     Sheet,
     all_records,
     answers_path,

@@ -6,15 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onelook.batch.items import Entry, Item, dump_questions, relative_name, request_key
+from onelook.batches.items import Entry, Item, dump_questions, relative_name, request_key
 from onelook.protocol.content import to_json_values
 from onelook.protocol.document import read_object
 from onelook.protocol.errors import RequestError, SetupError
+from onelook.protocol.formats import IMAGE_SUFFIXES
 from onelook.protocol.questions import Question
 from onelook.protocol.request import Request
 from onelook.protocol.wire import parse_request
-
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".avif", ".tif", ".tiff")
 
 Questions = Mapping[str, Question | Mapping[str, Any]]
 

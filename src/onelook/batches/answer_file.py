@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from onelook.batch import records
-from onelook.batch.files import replacing
-from onelook.batch.identity import ModelIdentity, RunningModel
-from onelook.batch.items import Item, RequestSource, dump_questions, relative_name
-from onelook.batch.window import Result
+from onelook.batches import records
+from onelook.batches.files import replacing
+from onelook.batches.identity import ModelIdentity, RunningModel
+from onelook.batches.items import Item, RequestSource, dump_questions, relative_name
+from onelook.batches.window import Result
 from onelook.protocol.answers import Response
 from onelook.protocol.errors import SetupError
 

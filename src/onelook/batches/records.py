@@ -8,10 +8,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from onelook.batch import format_1
-from onelook.batch.identity import ModelIdentity
-from onelook.batch.items import Item, RequestSource
-from onelook.batch.window import Result
+from onelook.batches import format_1
+from onelook.batches.identity import ModelIdentity
+from onelook.batches.items import Item, RequestSource
+from onelook.batches.window import Result
 from onelook.protocol.answers import Answer, Response
 from onelook.protocol.errors import RequestError, SetupError
 from onelook.protocol.questions import Question, parse_question

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from onelook.batch.files import replacing
+from onelook.batches.files import replacing
 from onelook.protocol.errors import SetupError
 
 KEY_COLUMNS = ("file", "id")

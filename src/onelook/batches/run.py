@@ -8,17 +8,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from onelook.batch import IN_FLIGHT
-from onelook.batch.answer_file import AnswerFile
-from onelook.batch.files import locked
-from onelook.batch.identity import RunningModel
-from onelook.batch.items import Failure, Item, RequestSource, dump_questions, some
-from onelook.batch.request_file import RequestFile
-from onelook.batch.screenshots import IMAGE_SUFFIXES, Questions, Screenshots
-from onelook.batch.sheet import answers_path, is_sheet
-from onelook.batch.sheet_output import SheetOutput
-from onelook.batch.window import Result, answer_in_order
+from onelook.batches import IN_FLIGHT
+from onelook.batches.answer_file import AnswerFile
+from onelook.batches.files import locked
+from onelook.batches.identity import RunningModel
+from onelook.batches.items import Failure, Item, RequestSource, dump_questions, some
+from onelook.batches.request_file import RequestFile
+from onelook.batches.screenshots import Questions, Screenshots
+from onelook.batches.sheet import answers_path, is_sheet
+from onelook.batches.sheet_output import SheetOutput
+from onelook.batches.window import Result, answer_in_order
 from onelook.protocol.errors import SetupError
+from onelook.protocol.formats import IMAGE_SUFFIXES
 from onelook.protocol.questions import Question
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class BatchResult:
     notes: list[str]
 
 
-def run_batch(
+def batch(
     engine: "Engine | Client",
     source: PathName | Sequence[PathName],
     output: PathName,
@@ -60,8 +61,8 @@ def run_batch(
 ) -> BatchResult:
     """What `onelook batch` does. `source` is a file of requests or, with `questions`, folders and screenshots."""
     callbacks = Callbacks(progress) if progress else Callbacks()
-    with BatchRun(source, output, questions, allowed, callbacks) as batch:
-        return batch.run(engine, orders, in_flight)
+    with BatchRun(source, output, questions, allowed, callbacks) as prepared:
+        return prepared.run(engine, orders, in_flight)
 
 
 class BatchRun:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onelook.batch.items import Entry, Item, request_key
+from onelook.batches.items import Entry, Item, request_key
 from onelook.protocol.document import read_object
 from onelook.protocol.errors import RequestError, SetupError
 from onelook.protocol.limits import MAX_BODY_BYTES

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from onelook.batch.items import some
+from onelook.batches.items import some
 from onelook.protocol.errors import RequestError
 from onelook.protocol.outcomes import outcomes
 from onelook.protocol.questions import Choice, Noul, Question
