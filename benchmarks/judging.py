@@ -63,8 +63,8 @@ def time_sheet(rows: int) -> list[object]:
     with tempfile.TemporaryDirectory() as name:
         source, sheet, out = (Path(name, file) for file in ("in.jsonl", "answers.csv", "calibration.json"))
         source.write_text("".join(map(engine.line, range(rows))))
-        onelook.run_batch(engine, source, sheet)
-        rerun = figure(timed(onelook.run_batch, engine, source, sheet)[0])
+        onelook.batch(engine, source, sheet)
+        rerun = figure(timed(onelook.batch, engine, source, sheet)[0])
         times = command_seconds("eval", sheet, "--target", 0.98), command_seconds("calibrate", sheet, "--out", out)
         fitted = json.loads(out.read_bytes())["temperatures"]
     return [f"{rows:,}", *times, rerun, ", ".join(f"{value:.2f}" for value in fitted.values())]
