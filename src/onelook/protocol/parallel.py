@@ -28,7 +28,7 @@ def map_in_threads(function: Callable[[T], R], items: Sequence[T], threads: int)
                 item, result = waiting.popleft()
                 try:
                     result.set_result(function(item))
-                except Exception as error:
+                except BaseException as error:  # a panic in a Rust library is not an `Exception`
                     result.set_exception(error)
 
     for _ in range(min(threads, len(items)) - 1):
