@@ -71,6 +71,13 @@ def test_the_digest_follows_the_pixels_and_not_the_file(reader):
     assert len({reader(0).read(Image(each)).digest for each in others}) == 3
 
 
+def test_one_pixel_anywhere_in_a_screenshot_changes_its_digest(reader):
+    screens = [PIL.Image.new("RGB", (1280, 800)) for _ in range(5)]
+    for screen, place in zip(screens, [(0, 0), (85, 273), (640, 400), (1279, 799)], strict=False):
+        screen.putpixel(place, (0, 0, 1))
+    assert len({reader(0).read(Image(screen)).digest for screen in screens}) == 5
+
+
 def test_a_region_is_answered_as_the_cropped_image(engine):
     whole, box, asked = noise(size=(200, 120)), (10, 20, 106, 84), {"q": Noul(instructions="Is it red?")}
     answers = [engine.decide(x, asked).nouls["q"].noul for x in (Image(encoded(whole), box), whole.crop(box), whole)]
