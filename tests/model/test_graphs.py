@@ -39,7 +39,7 @@ def few_buckets():
         patch.setattr(graphs, "TOKEN_BUCKETS", (16, 128))
         patch.setattr(graphs, "IMAGE_BUCKETS", (16,))
         patch.setattr(graphs, "MAX_RUNS", 4)
-        imitate_a_gpu(patch, DTYPE)
+        imitate_a_gpu(patch)
         yield
 
 
@@ -114,7 +114,7 @@ def test_requests_equal_the_oracle_with_no_new_capture_or_compilation(served, fo
 
 @interpreter_only
 def test_bfloat16_holds_the_gate(folder, monkeypatch):
-    imitate_a_gpu(monkeypatch, torch.bfloat16)
+    imitate_a_gpu(monkeypatch)
     monkeypatch.setattr(loading, "select_ops", lambda *_, **__: cuda_ops(torch.bfloat16))
     body = image_body(questions=2, size=(160, 128))
     with onelook.load(folder / "base", adapter=folder / "adapter", warm_up=False) as engine:

@@ -38,23 +38,19 @@ def cuda_ops(dtype):
     return CudaOps(DEVICE, dtype, tuning_for(CAPABILITY))
 
 
-def imitate_a_gpu(patch, dtype):
-    """Leave NaN in fresh memory, and teach the interpreter BF16 and, for ops in BF16, the tensor cores' TF32."""
+def imitate_a_gpu(patch):
+    """Leave NaN in fresh memory, and teach the interpreter BF16."""
     if not INTERPRETED:
         return
     builder, dot = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.create_dot
 
-    def operand(x, precision):
-        if x.dtype.scalar == tl.bfloat16:
-            bits = x.data.astype(np.uint32) << 16
-        elif dtype == torch.bfloat16 and precision.name == "TF32":
-            bits = x.data.view(np.uint32) & np.uint32(0xFFFFE000)
-        else:
+    def operand(x):
+        if x.dtype.scalar != tl.bfloat16:
             return x
-        return interpreter.TensorHandle(bits.view(np.float32), tl.float32)
+        return interpreter.TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
-    def product(self, a, b, total, precision, *rest):
-        return dot(self, operand(a, precision), operand(b, precision), total, precision, *rest)
+    def product(self, a, b, *rest):
+        return dot(self, operand(a), operand(b), *rest)
 
     def convert(values, source, target, _):
         if source == tl.bfloat16:

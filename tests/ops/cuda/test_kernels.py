@@ -23,7 +23,7 @@ WIDE = Sizes(2560, 96, 2, 1, 256, 32, 1, 1, 128, 128, 4, 1, 64)
 @pytest.fixture(params=DTYPES, ids=str)
 def ops(request, monkeypatch):
     torch.manual_seed(0)
-    imitate_a_gpu(monkeypatch, request.param)
+    imitate_a_gpu(monkeypatch)
     return cuda_ops(request.param)
 
 
@@ -52,7 +52,7 @@ def with_nan(x, rows):
 @pytest.mark.parametrize("op", CASES)
 @pytest.mark.parametrize(("sizes", "dtype"), [(ODD, DTYPES[0]), (WIDE, torch.bfloat16)], ids=["odd", "wide"])
 def test_op_equals_the_reference(op, sizes, dtype, monkeypatch):
-    imitate_a_gpu(monkeypatch, dtype)
+    imitate_a_gpu(monkeypatch)
     ops = cuda_ops(dtype)
     ours, plain = (CASES[op](side, Inputs(side, dtype, sizes), sizes) for side in (ops, PLAIN))
     for mine, theirs in zip(ours, plain, strict=True):

@@ -38,10 +38,10 @@ def _log2_scale(size: int) -> float:
 
 
 @triton.jit
-def _online_softmax(scores, values, row_max, row_sum, total):
+def _online_softmax(scores, scale, values, row_max, row_sum, total):
     """Add a block of keys to a running softmax in base 2. Each query must see a key in its first block."""
-    new_max = tl.maximum(row_max, tl.max(scores, 1))
-    weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+    weights, rescale = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(row_max - new_max)
     total = tl.dot(weights.to(values.dtype), values, total * rescale[:, None])
     return new_max, row_sum * rescale + tl.sum(weights, 1), total
 
@@ -66,12 +66,11 @@ def _attend_runs(
     total = tl.full((CHUNK, WIDTH), 0.0, tl.float32)
     for start in range(0, before + length, KEYS):
         key = start + tl.arange(0, KEYS)
-        row = tl.load(context + key, key < before + length, 0)[:, None]
+        row = tl.load(context + tl.minimum(key, before + length - 1))[:, None]  # Later keys repeat the last, unseen.
         at = (row * KEY_HEADS + head // (HEADS // KEY_HEADS)) * SIZE + column
-        present = (key[:, None] < before + length) & (column < SIZE)
-        scores = tl.dot(q, tl.trans(tl.load(keys + at, present, 0.0))) * scale
-        scores = tl.where(key[None, :] <= before + step, scores, float("-inf"))
-        row_max, row_sum, total = _online_softmax(scores, tl.load(values + at, present, 0.0), row_max, row_sum, total)
+        k, v = tl.load(keys + at, column < SIZE, 0.0), tl.load(values + at, column < SIZE, 0.0)
+        scores = tl.where(key[None, :] <= before + step, tl.dot(q, tl.trans(k)), float("-inf"))
+        row_max, row_sum, total = _online_softmax(scores, scale, v, row_max, row_sum, total)
     tl.store(out + place, total / row_sum[:, None], inside)
 
 
@@ -87,11 +86,17 @@ def _attend_patches(
     q = tl.load(queries + place, inside, 0.0)
     row_max, row_sum = tl.full((ROWS,), float("-inf"), tl.float32), tl.full((ROWS,), 0.0, tl.float32)
     total = tl.full((ROWS, WIDTH), 0.0, tl.float32)
-    for start in range(0, patches, KEYS):
-        key = start + tl.arange(0, KEYS)
-        present = (key[:, None] < patches) & (column < SIZE)
-        k = tl.load(keys + (key[:, None] * HEADS + head) * SIZE + column, present, 0.0)
-        v = tl.load(values + key[:, None] * value_stride + head * value_head_stride + column, present, 0.0)
-        scores = tl.where(key[None, :] < patches, tl.dot(q, tl.trans(k)) * scale, float("-inf"))
-        row_max, row_sum, total = _online_softmax(scores, v, row_max, row_sum, total)
+    key, whole = tl.arange(0, KEYS), patches // KEYS * KEYS
+    keys += (key[:, None] * HEADS + head) * SIZE + column
+    values += key[:, None] * value_stride + head * value_head_stride + column
+    for start in range(0, whole, KEYS):
+        k = tl.load(keys + start * HEADS * SIZE, column < SIZE, 0.0)
+        v = tl.load(values + start * value_stride, column < SIZE, 0.0)
+        row_max, row_sum, total = _online_softmax(tl.dot(q, tl.trans(k)), scale, v, row_max, row_sum, total)
+    if whole < patches:  # Only the last block of keys pays for masks.
+        present = (whole + key[:, None] < patches) & (column < SIZE)
+        k = tl.load(keys + whole * HEADS * SIZE, present, 0.0)
+        v = tl.load(values + whole * value_stride, present, 0.0)
+        scores = tl.where(whole + key[None, :] < patches, tl.dot(q, tl.trans(k)), float("-inf"))
+        row_max, row_sum, total = _online_softmax(scores, scale, v, row_max, row_sum, total)
     tl.store(out + place, total / row_sum[:, None], inside)

@@ -84,17 +84,17 @@ def _softplus(x):
 
 
 @triton.jit
-def _inverse(lower, SIZE: tl.constexpr):
+def _inverse(lower, SIZE: tl.constexpr, OPERANDS: tl.constexpr):
     """The inverse of the identity plus the strictly lower triangle `lower`, by joining diagonal blocks in pairs.
 
     The shorter series in powers of `lower` loses every digit when a chunk's keys are alike, as on a blank screen.
     """
     apart = tl.arange(0, SIZE)[:, None] ^ tl.arange(0, SIZE)[None, :]
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
-    width = 2
+    lower, width = lower.to(OPERANDS), 2
     while width < SIZE:
-        between = tl.where((apart >= width) & (apart < 2 * width), lower, 0.0)
-        inverse -= tl.dot(tl.dot(inverse, between), inverse)
+        between, blocks = tl.where((apart >= width) & (apart < 2 * width), lower, 0.0), inverse.to(OPERANDS)
+        inverse = tl.dot((-tl.dot(blocks, between)).to(OPERANDS), blocks, inverse)
         width *= 2
     return inverse
 
@@ -113,7 +113,7 @@ def _solve(
     multiplied into `solved`, `attended` and the four `factors` of each token.
     """
     head, chunk = tl.program_id(0), chunks + 4 * tl.program_id(1)
-    length = tl.load(chunk + 1)
+    length = tl.load(chunk + 1).to(tl.int32)
     if length == 0:
         return
     step, column = tl.arange(0, CHUNK), tl.arange(0, KEY_WIDTH)[None, :]
@@ -121,8 +121,9 @@ def _solve(
     queries = mixed + token[:, None] * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_SIZE + column
     q = tl.load(queries, live[:, None] & (column < KEY_SIZE), 0.0)
     k = tl.load(queries + KEY_HEADS * KEY_SIZE, live[:, None] & (column < KEY_SIZE), 0.0)
-    q_unit = tl.rsqrt(tl.sum(q.to(tl.float32) * q.to(tl.float32), 1) + eps) * query_scale
-    k_unit = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), 1) + eps)
+    overlaps, diagonal = tl.dot(k, tl.trans(k)), step[:, None] == step[None, :]
+    q_unit = tl.rsqrt(tl.sum(tl.where(diagonal, tl.dot(q, tl.trans(q)), 0.0), 1) + eps) * query_scale
+    k_unit = tl.rsqrt(tl.sum(tl.where(diagonal, overlaps, 0.0), 1) + eps)
 
     b = tl.load(ba + token * 2 * HEADS + head, live, 0.0).to(tl.float32)
     a = tl.load(ba + token * 2 * HEADS + HEADS + head, live, 0.0).to(tl.float32)
@@ -136,15 +137,18 @@ def _solve(
     entry = token * HEADS + head
     square = entry[:, None] * CHUNK + step[None, :]
     tl.store(attended + square, q_unit[:, None] * between * tl.dot(q, tl.trans(k)), live[:, None])
-    coupling = (beta * k_unit)[:, None] * between * tl.dot(k, tl.trans(k))
-    inverse = _inverse(tl.where(step[:, None] > step[None, :], coupling, 0.0), CHUNK) * beta[None, :]
-    rounded = inverse.to(solved.dtype.element_ty)
-    tl.store(solved + square, rounded, live[:, None])
-    tl.store(remainder + square, inverse - rounded.to(tl.float32), live[:, None])
     tl.store(factors + 4 * entry, q_unit * tl.exp(total), live)
     tl.store(factors + 4 * entry + 1, k_unit * tl.exp(total), live)
     tl.store(factors + 4 * entry + 2, k_unit * tl.exp(last - total), live)
     tl.store(factors + 4 * entry + 3, tl.exp(last), live)
+
+    # The entries lie within ±1, so float16 holds them, with three bits more than BF16 and at the same speed.
+    operands: tl.constexpr = tl.float32 if solved.dtype.element_ty == tl.float32 else tl.float16
+    coupling = tl.where(step[:, None] > step[None, :], (beta * k_unit)[:, None] * between * overlaps, 0.0)
+    inverse = _inverse(coupling, CHUNK, operands) * beta[None, :]
+    rounded = inverse.to(solved.dtype.element_ty)
+    tl.store(solved + square, rounded, live[:, None])
+    tl.store(remainder + square, inverse - rounded.to(tl.float32), live[:, None])
 
 
 @triton.jit
