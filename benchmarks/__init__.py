@@ -18,6 +18,7 @@ Each of these prints its results as Markdown tables, in the form that the docs h
     train            `onelook train`
     host             from a request's bytes to the first kernel
     gpu              the CUDA path against its targets
+    gpu_peer         the CUDA path beside Flide
     accuracy         the accuracy gate, against Transformers + PEFT
     trained_weights  the integer kernels on trained weights
 

@@ -74,6 +74,7 @@ def oracle_answers(model: Model, bodies: Bodies, dtype: str, device: str = "cpu"
 
 
 def _save_oracle_answers(model: Model, bodies: Mapping[Path, dict[str, Any]], dtype: str, device: str) -> None:
+    sys.modules["fla"] = None  # type: ignore[assignment]  # Transformers would use it on a GPU, where it rounds float32.
     from benchmarks.oracle import Oracle
     from onelook.measure.parity.reference import be_quiet
 

@@ -44,7 +44,7 @@ class Row(NamedTuple):
 
 
 def gpu_tests() -> Row:
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "triton"]
+    command = [sys.executable, "-m", "pytest", "-q", "tests/ops/cuda", "tests/model/test_graphs.py"]
     status = subprocess.run(command, cwd=Path(__file__).parents[1], env=os.environ | {"TRITON_INTERPRET": "0"})
     return Row("GPU tests", f"status {status.returncode}", "pass", not status.returncode)
 
