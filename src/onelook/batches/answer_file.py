@@ -24,21 +24,19 @@ class AnswerFile:
     """Answers are appended as they finish, and `arrange` then gives the file one line for each request, in order.
 
     No answer is ever deleted. One whose request has left the input moves to the `.unused` file, from where it comes
-    back with its request. The answers beside a sheet also hold their questions, and stay for as long as no request
-    takes their id, because the sheet keeps their rows.
+    back with its request. The answers beside a sheet also hold their questions, and stay for as long as the sheet
+    has their rows.
     """
 
     def __init__(self, path: Path, source: RequestSource, for_sheet: bool = False) -> None:
-        self.path, self._unused, self._for_sheet = path, unused_path(path), for_sheet
+        self.path, self._unused, self._source, self._for_sheet = path, unused_path(path), source, for_sheet
         self._models: list[ModelIdentity | str] = []
-        self._lines: list[tuple[str, Any, int]] = []
-        """The key, id and offset of each answer in the file."""
         self._offsets: dict[str, int] = {}
         self._unused_offsets: dict[str, int] = {}
         self._unused_size = 0
         for record in records.read_records(path, source, to_rewrite=True):
             if record.answers:
-                self._index(record.key, record.id, record.offset)
+                self._offsets[record.key] = record.offset
                 if record.model not in self._models:
                     self._models.append(record.model)
 
@@ -60,6 +58,12 @@ class AnswerFile:
                 file.seek(last.offset)
                 self._unused_size = last.offset + len(file.readline().rstrip(b"\n"))
 
+    def read(self) -> list[records.Record]:
+        """The records that `arrange` can choose from: this model's unused ones, and then those in the file."""
+        unused = records.read_records(self._unused)
+        usable = [record for record in unused if self._unused_offsets.get(record.key) == record.offset]
+        return usable + list(records.read_records(self.path, self._source))
+
     @contextmanager
     def appending(self) -> Iterator[Callable[[int, Item, Result], None]]:
         """Call `arrange` first, which drops a torn last line."""
@@ -70,41 +74,31 @@ class AnswerFile:
                 file.write(records.encode(self._head(index, item) | records.body(item, result)))
                 file.flush()
                 if isinstance(result, Response):
-                    self._index(item.key, item.id, offset)
+                    self._offsets[item.key] = offset
 
             yield append
 
-    def arrange(
-        self, items: Sequence[Item], errors: Mapping[int, Result], before_replacing: Callable[[], None] | None = None
-    ) -> None:
+    def arrange(self, items: Sequence[Item], errors: Mapping[int, Result], other_rows: Mapping[str, str]) -> None:
         """Write each item's answer, or else its error from `errors` by index. An item with neither gets no line.
 
-        `before_replacing` is called when the new file is written, and the old one stays if it fails.
+        The answers of a sheet's `other_rows`, whose names are given by key, come after those.
         """
-        keys, ids = {item.key for item in items}, {repr(item.id) for item in items}
-        staying = [
-            (key, id, offset)
-            for key, id, offset in self._lines
-            if self._for_sheet and repr(id) not in ids and (id is not None or key not in keys)
-        ]
-        self._set_aside(self._offsets.keys() - keys - {key for key, _, _ in staying})
-        written = []
+        keys = {item.key for item in items}
+        staying = {key: name for key, name in other_rows.items() if key in self and key not in keys}
+        self._set_aside(self._offsets.keys() - keys - staying.keys())
+        offsets = {}
         with replacing(self.path) as draft, self._reading() as read:
             for index, item in enumerate(items):
                 head = self._head(index, item)
                 if item.key in self:
-                    written.append((item.key, item.id, draft.tell()))
+                    offsets[item.key] = draft.tell()
                     draft.write(records.encode(head | read(item.key) | head))  # the head comes first, and it wins
                 elif index in errors:
                     draft.write(records.encode(head | records.body(item, errors[index])))
-            for key, id, offset in staying:
-                written.append((key, id, draft.tell()))
-                draft.write(records.encode(read(key, offset) | records.head(key, None, id, self._model)))
-            if before_replacing:
-                draft.flush()
-                os.fsync(draft.fileno())
-                before_replacing()
-        self._lines, self._offsets = written, {key: offset for key, _, offset in written}
+            for key, name in staying.items():
+                offsets[key] = draft.tell()
+                draft.write(records.encode(read(key) | records.head(key, None, name, self._model)))
+        self._offsets = offsets
 
     def _set_aside(self, keys: set[str]) -> None:
         """They reach the disk before the file of answers is replaced, so a crash in between loses nothing."""
@@ -124,16 +118,16 @@ class AnswerFile:
             self._unused_size = file.tell() - 1
 
     @contextmanager
-    def _reading(self) -> Iterator[Callable[..., dict[str, Any]]]:
+    def _reading(self) -> Iterator[Callable[[str], dict[str, Any]]]:
         with ExitStack() as stack:
             files: dict[Path, BinaryIO] = {
                 path: stack.enter_context(path.open("rb")) for path in (self.path, self._unused) if path.exists()
             }
 
-            def read(key: str, offset: int | None = None) -> dict[str, Any]:
+            def read(key: str) -> dict[str, Any]:
                 is_here = key in self._offsets
                 file = files[self.path if is_here else self._unused]
-                file.seek((self._offsets if is_here else self._unused_offsets)[key] if offset is None else offset)
+                file.seek((self._offsets if is_here else self._unused_offsets)[key])
                 fields: dict[str, Any] = json.loads(file.readline())
                 return fields
 
@@ -145,7 +139,3 @@ class AnswerFile:
             source = {"image" if item.line is None else "requests": relative_name(item.path, self.path.parent)}
             head |= {"x_source": source, "x_questions": dump_questions(item.questions)}
         return head
-
-    def _index(self, key: str, id: Any, offset: int) -> None:
-        self._lines.append((key, id, offset))
-        self._offsets[key] = offset

@@ -36,7 +36,8 @@ def locked(path: Path) -> Iterator[None]:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """What the block writes replaces `path` in one step. If it equals what is there, the file is not touched."""
     target = path.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    draft = target.with_name(f".{target.name}.tmp")
+    draft.unlink(missing_ok=True)  # a run that was killed may have left its draft
     try:
         with draft.open("wb") as file:
             if target.exists():

@@ -13,6 +13,8 @@ from onelook.protocol.questions import Question
 from onelook.protocol.request import Request
 
 _KEY_DIGITS = 16
+KEY_PATTERN = rf"[0-9a-f]{{{_KEY_DIGITS}}}\.[0-9a-f]{{{_KEY_DIGITS}}}"
+_CHECKSUM_DIGITS = 6
 _NAMES_SHOWN = 5
 
 
@@ -93,6 +95,11 @@ def short_hash(parts: Iterable[bytes]) -> str:
     for part in parts:
         digest.update(part)
     return digest.hexdigest()[:_KEY_DIGITS]
+
+
+def checksum(*texts: str) -> str:
+    """A few digits by which a sheet notices that a cell has been edited."""
+    return short_hash([ascii(texts).encode()])[:_CHECKSUM_DIGITS]
 
 
 def relative_name(path: Path, folder: Path) -> str:

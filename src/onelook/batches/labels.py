@@ -16,7 +16,7 @@ from onelook.protocol.schema import at
 Label = tuple[int, ...]
 """The right outcomes, by their positions in `outcomes(question)`. Any of them counts as a right answer."""
 
-SEPARATOR = "|"
+_SEPARATOR = "|"
 # A spreadsheet saves a cell that says true or false in the words of its own language.
 _YES = ("yes", "y", "true", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar")
 _NO = ("no", "n", "false", "falsch", "faux", "falso", "onwaar")
@@ -46,9 +46,14 @@ def read_cell(text: str, question: Question) -> Label:
     try:
         return (_position(text, question),)
     except RequestError:
-        if SEPARATOR not in text:
+        if _SEPARATOR not in text:
             raise
-    return tuple(dict.fromkeys(_position(part.strip(), question) for part in text.split(SEPARATOR)))
+    return tuple(dict.fromkeys(_position(part.strip(), question) for part in text.split(_SEPARATOR)))
+
+
+def cell_text(label: Label, question: Question) -> str:
+    names = outcome_names(question)
+    return f" {_SEPARATOR} ".join(names[position] for position in label)
 
 
 def outcome_names(question: Question) -> list[str]:

@@ -88,7 +88,7 @@ class BatchRun:
         with ExitStack() as stack:
             stack.enter_context(locked(self.answers_path))
             self._items = self._scan()
-            self._sheet = SheetOutput(self._output, self._source, self._items) if self._has_sheet else None
+            self._sheet = SheetOutput(self._output, self._source, self._items, self._note) if self._has_sheet else None
             self._answers = AnswerFile(self.answers_path, self._source, self._has_sheet)
             self._lock = stack.pop_all()
         return self
@@ -101,8 +101,7 @@ class BatchRun:
         if self._sheet and self._sheet.adopt_original(model):
             self._answers = AnswerFile(self.answers_path, self._source, for_sheet=True)
         self._answers.continue_with(model)
-        # Rows and answers take their new names together: after a stop in between, the rows would move a second time.
-        self._save(items, {}, before_replacing=self._follow_renames)
+        self._save(items, {})
         pending = [index for index, item in enumerate(items) if item.key not in self._answers]
         reused = len(items) - len(pending)
         if reused:
@@ -173,17 +172,12 @@ class BatchRun:
             items.append(replace(item, questions=questions, expected=expected))
         return items
 
-    def _follow_renames(self) -> None:
-        if self._sheet and (names := self._sheet.follow_renames(self._items)):
-            self._note(f"Check the labels of what has changed since it was labelled ({len(names):,}): {some(names)}")
-
-    def _save(
-        self, items: list[Item], errors: dict[int, Result], before_replacing: Callable[[], None] | None = None
-    ) -> None:
-        self._answers.arrange(items, errors, before_replacing)
-        if self._sheet:
-            self._sheet.save(items)
+    def _save(self, items: list[Item], errors: dict[int, Result]) -> None:
+        """Each of the two files is replaced in one step and is right by itself, so a kill between them does no harm."""
+        other_rows = self._sheet.save(items, self._answers.read()) if self._sheet else {}
+        self._answers.arrange(items, errors, other_rows)
 
     def _note(self, text: str) -> None:
-        self._notes.append(text)
-        self._callbacks.note(text)
+        if text not in self._notes:  # a sheet is saved before and after the model's work, and may say the same twice
+            self._notes.append(text)
+            self._callbacks.note(text)

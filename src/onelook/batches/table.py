@@ -11,7 +11,7 @@ from pathlib import Path
 from onelook.batches.files import replacing
 from onelook.protocol.errors import SetupError
 
-KEY_COLUMNS = ("file", "id")
+NAME_COLUMNS = ("file", "id")
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 100
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r']")
@@ -29,6 +29,8 @@ class Table:
     rows: list[list[str]] = field(default_factory=lambda: [[]])
     header: int = 0
     delimiter: str = ","
+    on_disk: bytes = b""
+    """The file as it was read, by which `save` notices that another program has saved it since."""
 
     def body(self) -> range:
         return range(self.header + 1, len(self.rows))
@@ -85,12 +87,19 @@ class Table:
         with replacing(self.path) as file:
             # Excel reads a file without a byte-order mark in the system's legacy encoding.
             file.write(text.getvalue().encode("utf-8" if text.getvalue().isascii() else "utf-8-sig"))
+            if _read_bytes(self.path) != self.on_disk:
+                raise SetupError(f"{self.path} was saved just as this run updated it, and stays as saved: run again")
 
 
 def read_table(path: Path) -> Table:
-    """The header is the first row that has a `file` or `id` column. It also shows which delimiter is in use."""
+    """The header is the first row that has a `file` or `id` column. It also shows which delimiter is in use.
+
+    A file that is missing or empty gives an empty table.
+    """
+    if not (data := _read_bytes(path)):
+        return Table(path, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
     try:
-        text = path.read_bytes().decode("utf-8-sig")
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise SetupError(f'{path} is not UTF-8 text (line {line}): save it as "CSV UTF-8"') from None
@@ -104,7 +113,7 @@ def read_table(path: Path) -> Table:
             rows.append(cells)
     except csv.Error as error:
         raise SetupError(f"{path}, row {len(rows) + 1}: {error}; is a quotation mark left open?") from None
-    return Table(path, rows, header, delimiter)
+    return Table(path, rows, header, delimiter, data)
 
 
 def cell_name(row: int, column: int) -> str:
@@ -115,12 +124,16 @@ def cell_name(row: int, column: int) -> str:
     return f"{letters}{row + 1}"
 
 
+def _read_bytes(path: Path) -> bytes:
+    return path.read_bytes() if path.exists() else b""
+
+
 def _headers(text: str, delimiter: str) -> Iterator[tuple[bool, int, str]]:
     """Rows that could be the header. One with a column of labels beats a title row that merely says "File"."""
     try:
         for index, cells in enumerate(islice(_reader(text, delimiter, strict=False), _MOST_TITLE_ROWS)):
             titles = [plain_title(cell) for cell in cells]
-            if any(title in KEY_COLUMNS for title in titles):
+            if any(title in NAME_COLUMNS for title in titles):
                 yield not any(title.endswith("_expected") for title in titles), index, delimiter
     except csv.Error:  # under the wrong delimiter, a quotation mark may seem to stay open
         return
