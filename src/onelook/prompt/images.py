@@ -118,7 +118,7 @@ class ImageReader:
 
 @cache
 def _decoding_threads() -> int:
-    """More than six would only wait for each other, since part of each one's work holds the interpreter's lock."""
+    """Only a few, since part of each band's work holds the interpreter's lock, and a screenshot has few bands."""
     return min(6, usable_cores())
 
 

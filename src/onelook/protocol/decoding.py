@@ -45,7 +45,7 @@ class Header(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """An image that keeps only once a row that repeats, so that work along the rows is done only once too."""
+    """An image whose repeated rows are stored once, so that work along a row is done once too."""
 
     distinct: Pixels
     places: NDArray[np.intp] | None = None
