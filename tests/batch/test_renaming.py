@@ -1,9 +1,9 @@
 """Labels stay with their screenshots and lines, whatever happens to the names and however a run ends."""
 
+import io
 import os
 import shutil
-import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from random import Random
 
@@ -87,41 +87,33 @@ def test_a_row_in_the_way_is_set_aside_and_comes_back_with_its_screenshot():
     assert (labels(), scored()) == ([("0", 1), ("1", 2), ("2", 0)], 3)
 
 
-class Killer:
-    """Copies the folder as it is before each file operation, which is what a kill at that moment would leave."""
+def states_during(run):
+    """The batch's files as they are before each file operation, which is what a kill at that moment would leave."""
+    states = []
 
-    def __init__(self):
-        self.states, self._is_on = [], False
-        sys.addaudithook(self._hook)
+    def record_and_call(operation, *arguments, **keywords):
+        state = {}
+        for path in Path().glob("*answers.csv*"):
+            if path.suffix != ".lock":
+                with io.FileIO(path) as file:
+                    state[path] = file.read()
+        if state not in states:
+            states.append(state)
+        return operation(*arguments, **keywords)
 
-    def _hook(self, event, arguments):
-        if self._is_on and event in ("open", "os.rename", "os.remove", "os.truncate", "os.chmod"):
-            self._is_on = False
-            state = {path: path.read_bytes() for path in Path().glob("*answers.csv*") if path.suffix != ".lock"}
-            if state not in self.states:
-                self.states.append(state)
-            self._is_on = True
-
-    def during(self, run):
-        self.states, self._is_on = [], True
-        try:
-            run()
-        finally:
-            self._is_on = False
-        return self.states
-
-
-@pytest.fixture(scope="module")
-def killer():
-    return Killer()
+    with pytest.MonkeyPatch.context() as patch:
+        for module, name in [(io, "open"), *((os, name) for name in ("fsync", "replace", "rename", "unlink", "chmod"))]:
+            patch.setattr(module, name, partial(record_and_call, getattr(module, name)))
+        run()
+    return states
 
 
 @pytest.mark.parametrize("questions", [SHADES, MORE_QUESTIONS], ids=["same questions", "more questions"])
 @pytest.mark.parametrize("then", [(9, 0, 2, 3), (8, 3, 9, 0, 2)], ids=["run again", "renumbered again"])
-def test_a_kill_at_any_file_operation_of_a_rerun_leaves_each_label_with_its_screenshot(killer, questions, then):
+def test_a_kill_at_any_file_operation_of_a_rerun_leaves_each_label_with_its_screenshot(questions, then):
     start_with(0, 1, 2, 3)
     lay_out(9, 0, 2, 3)
-    states = killer.during(lambda: batch(questions=questions))
+    states = states_during(lambda: batch(questions=questions))
     assert len(states) >= 9  # at least a draft and a replacement of each file, twice
     lay_out(*then)
     for state in states:

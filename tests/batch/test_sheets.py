@@ -123,6 +123,8 @@ SAVED = {
     "sorted": lambda rows: write_rows(SHEET, rows[::-1]),
     "columns moved": lambda rows: write_rows(SHEET, [dict(reversed(row.items())) for row in rows]),
     "semicolons": lambda rows: write_rows(SHEET, commas(rows), delimiter=";"),
+    "percentages": cells(lambda name, text: f"{float(text):.0%}".replace("%", "\xa0%") if "prob" in name else text),
+    "exponents": cells(lambda name, text: f"{float(text):.2E}" if "prob" in name else text),
     "tabs": lambda rows: write_rows(SHEET, rows, delimiter="\t", quoting=csv.QUOTE_ALL),
     "headers": lambda rows: write_rows(SHEET, [{k.replace("_", " ").title(): v for k, v in r.items()} for r in rows]),
     "key column deleted": lambda rows: write_rows(SHEET, without_keys(rows)),
@@ -198,12 +200,13 @@ def test_a_renamed_column_of_labels_is_not_dropped_in_silence(rows):
     ("spoil", "cause"),
     [
         (cells(lambda name, text: {"Light": "Dark", "Dark": "Light"}[text] if name == "theme" else text), "cell B2"),
+        (cells(lambda name, text: "Light" if name == "theme_probability" else text), "cell C2"),
         (text(lambda data: data.decode().encode("cp1252")), r"not UTF-8 text \(line 2\)"),
         (text(lambda data: data.replace(b"shots/4", b'"shots/4')), "row 6"),
         (text(lambda data: data.replace(b"notes", b"Theme expected").replace(b"theme_e", b"THEME_E")), "D1 and L1"),
         (text(lambda data: b"name,price\r\nnail,1\r\n"), "no column named `file`"),
     ],
-    ids=["typed over an answer", "legacy encoding", "open quote", "column twice", "another table"],
+    ids=["over an answer", "over a probability", "legacy encoding", "open quote", "column twice", "another table"],
 )
 def test_a_sheet_that_cannot_be_read_for_sure_is_refused_and_left_as_it_is(rows, spoil, cause):
     spoil(rows)

@@ -13,6 +13,9 @@ from onelook.protocol.errors import RequestError, SetupError
 from onelook.protocol.outcomes import likeliest, outcomes
 from onelook.protocol.questions import Question
 
+# A spreadsheet may save a probability as 0,97, 97 % or 9.7E-01.
+_NUMBER = re.compile(r"[.,]?\d[\d\s.,'’]*(?:e[-+]?\d+)?%?", re.IGNORECASE)
+
 
 def write_answers(sheet: Sheet, rows: Sequence[tuple[int, Item]], records: Iterable[Record]) -> None:
     """Show each item's answers in its row, or nothing if it has none yet."""
@@ -46,21 +49,27 @@ def check_answer_cells(sheet: Sheet, records: Iterable[Record], items: Sequence[
             own.append(record_of_key)
         asked = [question for record in own for question in record.questions]
         for question in dict.fromkeys([*asked, *(to_write if name in names else ())]):
-            column, probability, _ = sheet.columns(question)
-            if column is None or not (text := sheet.table.get(row, column)):
-                continue
             known = [
                 (record.answers[question], record.questions[question])
                 for record in own
                 if question in record.answers and question in record.questions
             ]
-            if any(_still_shows(text, *each) for each in known):
-                continue
-            if not _is_from_another_run(sheet.table.get(row, probability), [answer for answer, _ in known]):
+            if (column := _typed_over(sheet, row, question, known)) is not None:
                 raise SetupError(
-                    f"{sheet.table.place(row, column)}: {text[:60]!r} is not the model's answer. This column belongs "
-                    f"to onelook: move a label to {question}{EXPECTED}, and clear the cell"
+                    f"{sheet.table.place(row, column)}: {sheet.table.get(row, column)[:60]!r} is not the model's "
+                    f"answer. This column belongs to onelook: move a label to {question}{EXPECTED}, and clear the cell"
                 )
+
+
+def _typed_over(sheet: Sheet, row: int, question: str, known: Sequence[tuple[Answer, Question]]) -> int | None:
+    """The question's answer or probability column, if its cell holds something that no run wrote there."""
+    columns = sheet.columns(question)
+    text, probability = sheet.table.get(row, columns.answer), sheet.table.get(row, columns.probability)
+    if probability and not _NUMBER.fullmatch(probability):
+        return columns.probability
+    if not text or any(_still_shows(text, *each) for each in known):
+        return None
+    return None if _is_from_another_run(probability, [answer for answer, _ in known]) else columns.answer
 
 
 def _shown(answer: Answer, question: Question) -> tuple[str, float]:
