@@ -12,11 +12,11 @@ from onelook.ops.cpu import formats, hardware
 @pytest.mark.parametrize(
     ("is_x86", "features", "default", "int8_activations", "int8_attention"),
     [
-        (True, set(), "int16", torch.float32, "int16"),
-        (True, {"bf16"}, "int16", torch.float32, "int16"),
-        (True, {"bf16", "amx-bf16"}, "bfloat16", torch.bfloat16, "PyTorch"),
-        (False, {"bf16"}, "bfloat16", torch.float32, "float32"),
-        (False, set(), "float32", torch.float32, "float32"),
+        (True, set(), "int16", torch.float32, formats.INT16_ATTENTION),
+        (True, {"bf16"}, "int16", torch.float32, formats.INT16_ATTENTION),
+        (True, {"bf16", "amx-bf16"}, "bfloat16", torch.bfloat16, formats.PYTORCH_ATTENTION),
+        (False, {"bf16"}, "bfloat16", torch.float32, formats.FLOAT32_ATTENTION),
+        (False, set(), "float32", torch.float32, formats.FLOAT32_ATTENTION),
     ],
 )
 def test_the_table(monkeypatch, is_x86, features, default, int8_activations, int8_attention):

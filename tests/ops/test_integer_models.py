@@ -75,9 +75,8 @@ def test_an_answer_is_the_same_to_the_bit_in_any_slices_and_any_company(checkpoi
 
 def test_image_features_do_not_hold_on_to_a_larger_buffer(checkpoint, monkeypatch):
     """The cache counts only their own size."""
-    tower, spares = Model(open_checkpoint(checkpoint / "base"), cpu_ops("int16")).vision, buffers._Spares()
+    tower = Model(open_checkpoint(checkpoint / "base"), cpu_ops("int16")).vision
     monkeypatch.setattr(buffers, "LARGE_FLOATS", 1)
-    monkeypatch.setattr(buffers, "_spares", spares)
     with pytest.raises(StopIteration) as finished:
         steps = tower.encode(torch.randn(64, 3 * tower.config.patch_size**2), (8, 8), None)
         while True:

@@ -137,10 +137,10 @@ def test_any_number_of_threads_gives_the_same_bits(tile, threads, monkeypatch):
 
 @pytest.mark.parametrize("layer_norm", [False, True])
 def test_fused_ops_equal_the_pairs_that_they_stand_for(layer_norm):
-    ops, parts = CpuOps("int16"), [weights(50, 200)]
-    loras = {"text": [Lora(torch.randn(3, 200), torch.randn(50, 3))]}
-    norm = Norm(torch.randn(200), torch.randn(200) if layer_norm else None, 0.1)
-    residual, update, wide = torch.randn(11, 200), torch.randn(11, 200), torch.randn(11, 400)
+    ops, parts = CpuOps("int16"), [weights(50, 1100)]
+    loras = {"text": [Lora(torch.randn(3, 1100), torch.randn(50, 3))]}
+    norm = Norm(torch.randn(1100), torch.randn(1100) if layer_norm else None, 0.1)
+    residual, update, wide = torch.randn(11, 1100), torch.randn(11, 1100), torch.randn(11, 2200)
 
     def results(ops, linear):
         own = residual.clone()

@@ -1,1 +1,1 @@
-"""oneDNN matrix products, and Numba kernels for everything between them."""
+"""The CPU backend: Numba kernels, with oneDNN for the matrix products in floating point and on AMX."""

@@ -8,8 +8,6 @@ In int16, a query's own block of keys is still multiplied in float32. Its scales
 and so on how a prompt was cut into passes.
 """
 
-import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -25,16 +23,18 @@ from onelook.ops.cpu.attention_blocks import (
     LOG_LENGTHS,
     MASKED,
     WEIGHT_BITS,
+    BlockChoice,
     BlockLayout,
-    Blocks,
     block_layout,
     gather,
     pack_blocks,
     packing_scratch,
+    score_scale,
 )
+from onelook.ops.cpu.elementwise import copy_row
 from onelook.ops.cpu.hardware import LANES
-from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine, thread_count, workspace
-from onelook.ops.cpu.quantize import INT16_LENGTH, pack_panel, scratch_for
+from onelook.ops.cpu.launch import Array, Pointer, Vector, kernel, routine, thread_count, workspace
+from onelook.ops.cpu.quantize import INT16_LENGTH, finish_panel, quantize_row, scratch_for
 from onelook.ops.cpu.simd import (
     LINE,
     ahead,
@@ -47,6 +47,7 @@ from onelook.ops.cpu.simd import (
     maximum,
     minimum,
     nearest,
+    prefetch,
     put,
     rough_exp2,
     row,
@@ -58,6 +59,8 @@ from onelook.ops.cpu.work_queue import next_task, work_queue
 
 QUERIES = 256
 """The most queries in a task. They share each block of keys while it is in the first-level cache."""
+_TOKENS_AHEAD = 8
+"""How early a query is fetched. One head's queries lie too far apart for the CPU to foresee."""
 _REFERENCE_STEP = 32
 """Weights count from a multiple of this near their query's highest score, so its totals seldom need rescaling."""
 
@@ -88,7 +91,7 @@ def attend(
     keys: Tensor,
     values: Tensor,
     batch: Batch,
-    in_int16: Callable[[Batch], Blocks],
+    in_int16: BlockChoice,
     *,
     causal: bool,
 ) -> Tensor:
@@ -114,7 +117,7 @@ def _memory(tile: Tile, layout: BlockLayout, size: int) -> _Memory:
     return _Memory(*own, *np.cumsum(shared).tolist())
 
 
-def _tasks(batch: Batch, in_int16: Callable[[Batch], Blocks], causal: bool, group: int, wanted: int) -> Indexes:
+def _tasks(batch: Batch, in_int16: BlockChoice, causal: bool, group: int, wanted: int) -> Indexes:
     """The tasks of one key head, the longest first, each as the row of numbers that `_task` unpacks.
 
     A run's queries are counted by position, and then by the `group` of heads that share the key head. The causal
@@ -184,7 +187,7 @@ def _task(
     first, count, end, all_see = task[0], task[1], task[2], task[3]
     token_offset, context, first_used, whole = task[4], task[5], task[6], task[7]
     group, size, stride = queries.shape[1] // keys.shape[1], queries.shape[2], 2 * layout.words
-    tiles, rows = -(-count // LANES), ahead(memory, places.rows)
+    tiles, rows, quantizing = -(-count // LANES), ahead(memory, places.rows), ahead(memory, places.quantizing)
     put(memory, places.zeros, splat(0))
 
     for index in range(tiles):
@@ -192,14 +195,18 @@ def _task(
         for lane in range(LANES):  # Spare lanes repeat the last query.
             position, member = divmod(first + min(index * LANES + lane, count - 1), group)
             query = row(queries, (position + token_offset, head * group + member))
-            _scale_row(query, size, math.log2(math.e) / math.sqrt(size), ahead(rows, lane * stride))
             put(own, places.state + 2 * LANES + lane, max(position, all_see - 1))
+            for i in range(0, size, LINE):
+                prefetch(query, _TOKENS_AHEAD * queries.strides[0] // queries.itemsize + i)
+            if whole * KEYS < end:
+                copy_row(query, size, ahead(rows, lane * stride), score_scale(size))
+            if whole:
+                scales = ahead(row(packed, (head, used[first_used])), CHANNEL_SCALES)
+                quantize_row(tile.right, lane, query, size, scales, INT16_LENGTH, quantizing)
         if whole * KEYS < end:
             transpose(rows, stride, LANES, size, ahead(own, places.float_queries), LANES)
         if whole:
-            scales = ahead(row(packed, (head, used[first_used])), CHANNEL_SCALES)
-            quantizing, panel = ahead(memory, places.quantizing), ahead(own, places.integer_queries)
-            pack_panel(tile.right, rows, stride, LANES, size, scales, INT16_LENGTH, quantizing, panel)
+            finish_panel(tile.right, size, quantizing, ahead(own, places.integer_queries))
         for channel in range(size + ROWS):
             put(own, places.totals + channel * LANES, splat(0))
         put(own, places.state, splat(0))
@@ -221,13 +228,7 @@ def _task(
         for lane in range(min(LANES, count - index * LANES)):
             position, member = divmod(first + index * LANES + lane, group)
             result = row(out, (position + token_offset, head * group + member))
-            _scale_row(ahead(rows, lane * stride), size, float32(1) / get(own, places.state + lane), result)
-
-
-@inlined
-def _scale_row(x: Pointer, size: int, factor: float, out: Pointer) -> None:
-    for i in range(size):
-        put(out, i, get(x, i) * float32(factor))
+            copy_row(ahead(rows, lane * stride), size, result, float32(1) / get(own, places.state + lane))
 
 
 @routine

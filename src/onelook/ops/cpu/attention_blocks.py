@@ -9,6 +9,7 @@ Two rescalings keep the rounding error small on trained models, and neither chan
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ from onelook.ops.cpu.transpose import transpose
 from onelook.ops.cpu.work_queue import next_task
 
 KEYS = 96
-"""The keys in a block: whole tiles of rows, and whole lines of words."""
+"""How many keys a block has. It is a multiple of a tile's rows, and of the int16 values in a cache line."""
 WEIGHT_BITS = 14
 """A query's largest attention weight in a block is scaled to `2 ** WEIGHT_BITS`."""
 _VALUE_LENGTH = min(INT16_LENGTH, 2e9 / 2**WEIGHT_BITS / math.sqrt(KEYS))
@@ -35,7 +36,7 @@ _LEAST_SQUARE = 2.0**-28
 """A channel or a value that is shorter than this, relative to the others, is not scaled up any further."""
 
 # A packed block starts with a number for each key: the logarithm of its value's length, and the inverse of that length.
-# Then come the scale of each channel of the keys, the keys' panels and the values' panels.
+# Then come the factor for each channel of the queries, the keys' panels and the values' panels.
 LOG_LENGTHS, INVERSE_LENGTHS, CHANNEL_SCALES = 0, KEYS, 2 * KEYS
 
 
@@ -74,6 +75,9 @@ class Blocks(NamedTuple):
     used: Indexes
     """The blocks that each run attends to, in order, and all runs end to end."""
     used_starts: Indexes
+
+
+BlockChoice = Callable[[Batch], Blocks]
 
 
 def no_blocks(batch: Batch) -> Blocks:
@@ -123,6 +127,13 @@ def pack_blocks(
             _pack_values(tile, layout, values, rows[block], head, memory, packed)
 
 
+@inlined
+def score_scale(head_size: int) -> float:
+    """What turns the product of a query and a key into a score in units of log 2."""
+    scale: float = float32(math.log2(math.e) / math.sqrt(head_size))
+    return scale
+
+
 @routine
 def gather(pool: Array, rows: Array, head: int, count: int, out: Pointer, stride: int) -> None:
     """Copy `count` keys or values as float32. Zeros stand for a row of -1, and for any past the end of `rows`."""
@@ -147,8 +158,9 @@ def _pack_keys(
     gather(keys, samples, head, KEYS, gathered, stride)
     least = _channel_squares(gathered, stride, size, scales) * float32(_LEAST_SQUARE)
     for i in range(size):
-        put(scales, i, math.sqrt(get(scales, i) + least))
-        put(inverses, i, float32(1) / get(scales, i))
+        root = math.sqrt(get(scales, i) + least)
+        put(scales, i, root * score_scale(size))
+        put(inverses, i, float32(1) / root)
     gather(keys, rows, head, KEYS, gathered, stride)
     for index in range(KEYS // ROWS):
         own, panel = ahead(gathered, index * ROWS * stride), ahead(out, layout.keys + index * layout.key_panel)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from onelook.ops.batch import NO_SLOT, Batch, Run
-from onelook.ops.cpu import attention, attention_blocks, buffers, delta, elementwise, matmul
+from onelook.ops.cpu import attention, buffers, delta, elementwise, tokens
 from onelook.ops.cpu.formats import formats
 from onelook.ops.cpu.gemv import gemv
 from onelook.ops.cpu.tile import INT16_TILE
@@ -32,12 +32,15 @@ class CpuOps(ReferenceOps):
         self.precision = self.formats.precision
 
     def describe(self) -> Backend:
-        return Backend(f"Numba, {self.formats.kernels}", tuple(self.fallbacks))
+        return super().describe()._replace(kernels=f"Numba, {self.formats.kernels}")
 
     def linear(
         self, parts: Sequence[Tensor], bias: Tensor | None = None, loras: Loras = NO_LORAS, *, sensitive: bool = False
     ) -> Linear:
         return (self.formats.sensitive_weights if sensitive else self.formats.weights)(parts, bias, loras)
+
+    def touch(self, size: int) -> None:
+        buffers.tensor(size // 4).zero_()
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         if weight.dtype == torch.float16:
@@ -64,17 +67,17 @@ class CpuOps(ReferenceOps):
 
     def norm_linear(self, residual: Tensor, update: Tensor, norm: Norm, linear: Linear, adapter: str | None) -> Tensor:
         if isinstance(linear, TiledLinear):
-            return linear.after(matmul.ADD_NORM, residual, adapter, update, norm)
+            return linear.after(tokens.ADD_NORM, residual, adapter, update, norm)
         return super().norm_linear(residual, update, norm, linear, adapter)
 
     def swiglu_linear(self, x: Tensor, linear: Linear, adapter: str | None) -> Tensor:
         if isinstance(linear, TiledLinear):
-            return linear.after(matmul.SWIGLU, x, adapter)
+            return linear.after(tokens.SWIGLU, x, adapter)
         return super().swiglu_linear(x, linear, adapter)
 
     def gelu_linear(self, x: Tensor, linear: Linear, adapter: str | None) -> Tensor:
         if isinstance(linear, TiledLinear):
-            return linear.after(matmul.GELU, x, adapter)
+            return linear.after(tokens.GELU, x, adapter)
         return super().gelu_linear(x, linear, adapter)
 
     def gate(self, x: Tensor, gate: Tensor) -> Tensor:
@@ -88,17 +91,16 @@ class CpuOps(ReferenceOps):
         return out
 
     def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        if self.formats.attention == "PyTorch":
+        if self.formats.attention.prefers_pytorch:
             return super().attend_all(queries, keys, values)
-        blocks = attention_blocks.image_blocks if self.formats.attention == "int16" else attention_blocks.no_blocks
+        blocks = self.formats.attention.image_blocks
         return attention.attend(INT16_TILE, queries, keys, values, _one_run(len(keys)), blocks, causal=False)
 
     def attend(self, queries: Tensor, cache: KeyValues, batch: Batch) -> Tensor:
         # Decoding one token of each run is bound by memory, so matrix units would not help it.
-        if not batch.runs or (self.formats.attention == "PyTorch" and len(queries) > len(batch.runs)):
+        if not batch.runs or (self.formats.attention.prefers_pytorch and len(queries) > len(batch.runs)):
             return super().attend(queries, cache, batch)
-        blocks = attention_blocks.earlier_blocks if self.formats.attention == "int16" else attention_blocks.no_blocks
-        return attention.attend(INT16_TILE, queries, *cache, batch, blocks, causal=True)
+        return attention.attend(INT16_TILE, queries, *cache, batch, self.formats.attention.decoder_blocks, causal=True)
 
     def delta_net(self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch) -> Tensor:
         return delta.delta_net(qkvz, ba, weights, state, batch)

@@ -1,59 +1,82 @@
 """Memory for large results. The system must zero fresh pages first, so those of a freed result are used again."""
 
+import bisect
+import functools
 import math
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Allocator = Callable[..., NDArray[np.float32]]
-LARGE_FLOATS = 1 << 18
-"""Below a megabyte, the allocator reuses memory well enough by itself."""
-SPARES = 8
-"""A layer has fewer large results than this at a time."""
+Floats = NDArray[np.float32]
+Allocator = Callable[..., Floats]
+LARGE_FLOATS = 1 << 16
+"""Below a quarter of a megabyte, the allocator reuses memory well enough by itself."""
+ARENA_FLOATS = 1 << 27
+"""Half a gigabyte holds the results of the largest image that is allowed by default. Only used pages take memory."""
 _CACHE_LINE = 64
+_LINE_FLOATS = _CACHE_LINE // 4
 
 
-class _Spares(threading.local):
-    """Blocks of memory that are free for reuse. Each engine's thread has its own, which are freed when it ends."""
+class _Arena:
+    """The memory that results borrow. Each takes the lowest gap that fits, so few pages are ever used."""
 
     def __init__(self) -> None:
-        self.blocks: deque[NDArray[np.float32]] = deque(maxlen=SPARES)
+        self.memory = huge_pages(ARENA_FLOATS)
+        self._loans: list[tuple[int, int, weakref.ref[Floats]]] = []
+        """The start and end of each array that is out, in order. A loan ends when the array and its views are gone."""
+
+    def lend(self, size: int) -> Floats:
+        """If no gap is large enough, the array has memory of its own."""
+        self._loans, start = [loan for loan in self._loans if loan[2]() is not None], 0
+        for first, end, _ in self._loans:
+            if start + size <= first:
+                break
+            start = end
+        if start + size > len(self.memory):
+            return huge_pages(size)
+        lent = np.frombuffer(self.memory.data, np.float32, size, 4 * start)  # Its views keep it alive, not `memory`.
+        bisect.insort(self._loans, (start, start + size + -size % _LINE_FLOATS, weakref.ref(lent)))
+        return lent
 
 
-_spares = _Spares()
+class _ThreadMemory(threading.local):
+    """Each engine's thread has its own, which is freed when the thread ends."""
+
+    scratch: Floats = np.empty((0, 0), np.float32)
+
+    @functools.cached_property
+    def arena(self) -> _Arena:
+        return _Arena()
 
 
-def huge_pages(*shape: int) -> NDArray[np.float32]:
+_own = _ThreadMemory()
+
+
+def huge_pages(*shape: int) -> Floats:
     """A fresh float32 array. On Linux, NumPy asks for huge pages for large ones, and PyTorch does not.
 
     It starts at a cache line. Starting it at a huge page would waste half of one at its end, for every weight.
     """
-    size = 4 * math.prod(shape)
-    raw = np.empty(size + _CACHE_LINE, np.uint8)
-    return raw[-raw.ctypes.data % _CACHE_LINE :][:size].view(np.float32).reshape(shape)
+    raw = np.empty(4 * math.prod(shape) + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, np.float32, raw, -raw.ctypes.data % _CACHE_LINE)
 
 
-def array(*shape: int) -> NDArray[np.float32]:
-    """As `np.empty`. The memory becomes a spare when the array and all its views are gone."""
-    size, blocks = math.prod(shape), _spares.blocks
-    if size < LARGE_FLOATS:
-        return torch.empty(shape, dtype=torch.float32).numpy()
-    # The smallest spare that fits is taken. If none does, the largest makes way for a new one.
-    spares = [blocks.pop() for _ in range(len(blocks))]
-    spares.sort(key=lambda block: (len(block) < size, abs(len(block) - size)))
-    blocks.extend(spares[1:])
-    block = spares[0] if spares and len(spares[0]) >= size else huge_pages(size)
-    lease: Any = np.frombuffer(block.data, np.float32, size)  # Views of it keep it alive, rather than the block.
-    weakref.finalize(lease, blocks.append, block)
-    leased: NDArray[np.float32] = lease.reshape(shape)
-    return leased
+def array(*shape: int) -> Floats:
+    """As `np.empty`. The memory is used again once the array and all its views are gone."""
+    size = math.prod(shape)
+    return np.empty(shape, np.float32) if size < LARGE_FLOATS else _own.arena.lend(size).reshape(shape)
+
+
+def scratch(rows: int, floats: int) -> Floats:
+    """Rows that start at cache lines. Every call gives the same memory, so it is likely to be in the cache."""
+    if len(_own.scratch) != rows or _own.scratch.shape[1] < floats:
+        _own.scratch = huge_pages(rows, floats + -floats % _LINE_FLOATS)
+    return _own.scratch[:, :floats]
 
 
 def tensor(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -61,4 +84,6 @@ def tensor(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     size = math.prod(shape)
     if size < LARGE_FLOATS:
         return torch.empty(shape, dtype=dtype)
-    return torch.from_numpy(array(-(-size * dtype.itemsize // 4))).view(dtype)[:size].view(shape)
+    if dtype == torch.float32:
+        return torch.from_numpy(array(*shape))
+    return torch.from_numpy(array(-(-size // 2))).view(dtype)[:size].view(shape)

@@ -3,7 +3,7 @@
 The columns of a head's state are independent. They are cut into *strips* one vector wide, and a strip stays in the
 first-level cache while a chunk of tokens goes by. A task takes some strips of one key head through all runs in order,
 so a child finds its parent's state already written. Tokens go one at a time, as in the definition, which makes the
-result the same wherever a prompt is cut into runs.
+result the same wherever a prompt is cut into runs. The *tail* is the convolution's input for the last few tokens.
 """
 
 import math
@@ -23,7 +23,7 @@ from onelook.ops.delta_rule import L2_EPS
 from onelook.ops.interface import DeltaState, DeltaWeights
 
 CHUNK = 32
-"""How many tokens are convolved at a time, and then taken past each strip."""
+"""How many tokens are convolved at a time. Each strip is then updated for all of them before the next strip is."""
 
 
 def delta_net(qkvz: Tensor, ba: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch) -> Tensor:
@@ -174,7 +174,7 @@ def _task(
 
 @inlined
 def _recall(state: Pointer, key: Pointer, size: int) -> Vector:
-    """What a strip holds for a key, summed in the same order as in `_sweep`."""
+    """The product of a key with a strip: the value that the state recalls for it. It sums in `_sweep`'s order."""
     even = odd = splat(0)
     for i in range(0, size, 2):
         even = even + load(state, i * LANES) * get(key, i)
@@ -228,11 +228,13 @@ def _exchange_state(
     """Copy the task's strips and tail from a slot or, with `save`, to it."""
     _, _, key_size, value_size, first, strips = columns
     per_head, padded = -(-value_size // LANES), -(-key_size // LANES) * LANES
-    for strip in range(strips):
-        head, column = (first + strip) // per_head, (first + strip) % per_head * LANES
-        for i in range(key_size):
-            ours, theirs = ahead(state, (strip * padded + i) * LANES), ahead(row(recurrent, (head, i)), column)
-            _copy(ours if save else theirs, min(LANES, value_size - column), theirs if save else ours)
+    start = divmod(first, per_head)
+    for i in range(key_size):  # In this order, each head's part of the slot is one stretch of memory.
+        head, column = start
+        for strip in range(strips):
+            ours, theirs = ahead(state, (strip * padded + i) * LANES), ahead(row(recurrent, (head, i)), column * LANES)
+            _copy(ours if save else theirs, min(LANES, value_size - column * LANES), theirs if save else ours)
+            head, column = (head, column + 1) if column + 1 < per_head else (head + 1, 0)
     for t in range(len(tails)):
         _exchange_row(row(tails, (t,)), columns, ahead(window, t * (2 * padded + strips * LANES)), save)
 

@@ -4,16 +4,28 @@ import math
 
 from numba import float32, prange
 
-from onelook.ops.cpu.launch import Array, Pointer, inlined, kernel, routine
-from onelook.ops.cpu.simd import exp, get, put, row
+from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine
+from onelook.ops.cpu.simd import LINE, WIDE, ahead, exp, get, load_wide, prefetch_far, put, row
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_AHEAD = 1024
 
 
 @inlined
 def sigmoid(x: float) -> float:
     result: float = float32(1) / (float32(1) + exp(-x))
     return result
+
+
+@inlined
+def silu(x: Vector) -> Vector:
+    """This and `_gelu` take a number too."""
+    return x / (exp(x * float32(-1)) + float32(1))
+
+
+@inlined
+def _gelu(x: Vector) -> Vector:
+    return x / (exp(x * (x * x * float32(-0.044715 * _GELU_SLOPE) - float32(_GELU_SLOPE))) + float32(1))
 
 
 @inlined
@@ -27,57 +39,66 @@ def inverse_norm(x: Pointer, size: int, divisor: int, eps: float) -> float:
 
 
 @inlined
-def copy_row(x: Pointer, size: int, out: Pointer) -> None:
+def copy_row(x: Pointer, size: int, out: Pointer, factor: float = 1.0) -> None:
     for i in range(size):
-        put(out, i, get(x, i))
+        put(out, i, get(x, i) * float32(factor))
 
 
 @kernel
 def add_norm(residual: Array, update: Array, scale: Array, bias: Array, eps: float, out: Array) -> None:
-    """An empty `update` adds nothing."""
+    """An empty `update` adds nothing, and an empty `bias` means an RMS norm."""
     for token in prange(len(residual)):
-        x, change = row(residual, (token,)), row(update, (token,))
-        add_norm_row(x, change, len(update) > 0, scale, bias, eps, row(out, (token,)))
+        mean, factor = add_and_measure(residual, update, token, len(bias) > 0, eps)
+        norm_row(row(residual, (token,)), 0, len(scale), mean, factor, scale, bias, row(out, (token,)))
 
 
 @routine
-def add_norm_row(x: Pointer, update: Pointer, adds: bool, scale: Array, bias: Array, eps: float, out: Pointer) -> None:
-    """An empty `bias` means an RMS norm."""
-    size, weights = len(scale), row(scale, ())
-    if adds:
+def add_and_measure(residual: Array, update: Array, token: int, centres: bool, eps: float) -> tuple[float, float]:
+    """Add a token's update, if there is one. Returns the mean that its norm subtracts, and the norm's factor."""
+    x, change, size = row(residual, (token,)), row(update, (token,)), residual.shape[1]
+    if len(update):
         for i in range(size):
-            put(x, i, get(x, i) + get(update, i))
-    if len(bias):
-        _layer_norm(x, weights, row(bias, ()), size, eps, out)
-    else:
-        factor = inverse_norm(x, size, size, eps)
-        for i in range(size):
-            put(out, i, get(x, i) * factor * get(weights, i))
-
-
-@inlined
-def _layer_norm(x: Pointer, scale: Pointer, bias: Pointer, size: int, eps: float, out: Pointer) -> None:
+            put(x, i, get(x, i) + get(change, i))
     total = squares = float32(0)
-    for i in range(size):
-        total += get(x, i)
+    if centres:
+        for i in range(size):
+            total += get(x, i)
     mean = total / float32(size)
     for i in range(size):
         squares += (get(x, i) - mean) * (get(x, i) - mean)
-    factor = float32(1 / math.sqrt(squares / size + eps))
-    for i in range(size):
-        put(out, i, (get(x, i) - mean) * factor * get(scale, i) + get(bias, i))
+    return mean, float32(1 / math.sqrt(squares / size + eps))
+
+
+@routine
+def norm_row(
+    x: Pointer, first: int, size: int, mean: float, factor: float, scale: Array, bias: Array, out: Pointer
+) -> None:
+    """Normalise `size` values, which are a token's channels from `first` on."""
+    weights, biases = ahead(row(scale, ()), first), ahead(row(bias, ()), first)
+    if len(bias):
+        for i in range(size):
+            put(out, i, (get(x, i) - mean) * factor * get(weights, i) + get(biases, i))
+    else:
+        for i in range(size):
+            put(out, i, get(x, i) * factor * get(weights, i))
 
 
 @kernel
 def swiglu(x: Array, out: Array) -> None:
     for token in prange(len(x)):
-        swiglu_row(row(x, (token,)), out.shape[1], row(out, (token,)))
+        gates, size = row(x, (token,)), out.shape[1]
+        swiglu_row(gates, ahead(gates, size), size, row(out, (token,)))
 
 
 @routine
-def swiglu_row(x: Pointer, size: int, out: Pointer) -> None:
-    for i in range(size):
-        put(out, i, get(x, i) * sigmoid(get(x, i)) * get(x, size + i))
+def swiglu_row(gates: Pointer, values: Pointer, size: int, out: Pointer, later: int = _AHEAD) -> None:
+    """Meanwhile, it fetches the inputs that lie `later` values on. So does `gelu_row`."""
+    for i in range(0, size & -WIDE, WIDE):
+        _fetch_wide(gates, i + later)
+        _fetch_wide(values, i + later)
+        put(out, i, silu(load_wide(gates, i)) * load_wide(values, i))
+    for i in range(size & -WIDE, size):
+        put(out, i, silu(get(gates, i)) * get(values, i))
 
 
 @kernel
@@ -87,10 +108,18 @@ def gelu(x: Array, out: Array) -> None:
 
 
 @routine
-def gelu_row(x: Pointer, size: int, out: Pointer) -> None:
-    for i in range(size):
-        value = get(x, i)
-        put(out, i, value * sigmoid(float32(_GELU_SLOPE) * (value + float32(0.044715) * value * value * value)))
+def gelu_row(x: Pointer, size: int, out: Pointer, later: int = _AHEAD) -> None:
+    for i in range(0, size & -WIDE, WIDE):
+        _fetch_wide(x, i + later)
+        put(out, i, _gelu(load_wide(x, i)))
+    for i in range(size & -WIDE, size):
+        put(out, i, _gelu(get(x, i)))
+
+
+@inlined
+def _fetch_wide(x: Pointer, start: int) -> None:
+    for i in range(0, WIDE, LINE):
+        prefetch_far(x, start + i)
 
 
 @kernel

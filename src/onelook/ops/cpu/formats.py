@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from onelook.ops.cpu import hardware, onednn
+from onelook.ops.cpu.attention_blocks import BlockChoice, earlier_blocks, image_blocks, no_blocks
 from onelook.ops.cpu.onednn_int8 import OneDnnInt8Linear
 from onelook.ops.cpu.simd import LINE
 from onelook.ops.cpu.tile import INT8_TILE, INT16_TILE
@@ -21,6 +22,20 @@ from onelook.ops.plain_linear import PlainLinear
 WeightFormat = Callable[[Sequence[Tensor], Tensor | None, Loras], Linear]
 
 
+class Attention(NamedTuple):
+    """Which blocks of keys our kernel takes in int16, in the vision tower and in the decoder. The rest is float32."""
+
+    image_blocks: BlockChoice
+    decoder_blocks: BlockChoice
+    prefers_pytorch: bool = False
+    """Whether PyTorch's kernel takes over wherever matrix units help, which only it can reach."""
+
+
+INT16_ATTENTION = Attention(image_blocks, earlier_blocks)
+FLOAT32_ATTENTION = Attention(no_blocks, no_blocks)
+PYTORCH_ATTENTION = FLOAT32_ATTENTION._replace(prefers_pytorch=True)
+
+
 class Formats(NamedTuple):
     precision: str
     """What `--dtype` calls it."""
@@ -29,28 +44,30 @@ class Formats(NamedTuple):
     weights: WeightFormat
     sensitive_weights: WeightFormat
     """For the layers that lose too much in 8 bits."""
-    attention: str
-    """`int16` or `float32` for our kernel, or `PyTorch` for the one that can reach matrix units."""
+    attention: Attention
 
 
 def formats(dtype: str) -> Formats:
     amx = hardware.has("amx-bf16") and hardware.has_fast_bfloat16()
-    integers = "int16" if hardware.IS_X86 else "float32"  # Elsewhere, int16 multiplies no faster than float32.
-    library = "oneDNN" if onednn.can_pack() else "PyTorch"
     int16, int8 = partial(TiledLinear, INT16_TILE), partial(TiledLinear, INT8_TILE)
+    # Except on x86, int16 multiplies no faster than float32.
+    sensitive, attention = (int16, INT16_ATTENTION) if hardware.IS_X86 else (_float32, FLOAT32_ATTENTION)
+    library = "oneDNN" if onednn.can_pack() else "PyTorch"
     match dtype:
         case "auto":
             return formats("int16" if hardware.IS_X86 and not amx else _float_name())
         case "float32":
-            return Formats(dtype, library, torch.float32, _float32, _float32, "float32")
+            return Formats(dtype, library, torch.float32, _float32, _float32, FLOAT32_ATTENTION)
         case "bfloat16":
-            return Formats(dtype, library, torch.bfloat16, _bfloat16, _bfloat16, "PyTorch" if amx else integers)
+            return Formats(
+                dtype, library, torch.bfloat16, _bfloat16, _bfloat16, PYTORCH_ATTENTION if amx else attention
+            )
         case "int16":
-            return Formats(dtype, str(INT16_TILE), torch.float32, int16, int16, "int16")
+            return Formats(dtype, str(INT16_TILE), torch.float32, int16, int16, INT16_ATTENTION)
         case "int8" if amx and OneDnnInt8Linear.is_exact():
-            return Formats(dtype, library, torch.bfloat16, _onednn_int8, _bfloat16, "PyTorch")
+            return Formats(dtype, library, torch.bfloat16, _onednn_int8, _bfloat16, PYTORCH_ATTENTION)
         case "int8":
-            return Formats(dtype, str(INT8_TILE), torch.float32, int8, int16 if hardware.IS_X86 else _float32, integers)
+            return Formats(dtype, str(INT8_TILE), torch.float32, int8, sensitive, attention)
     raise ValueError(dtype)
 
 

@@ -8,12 +8,12 @@ import math
 from typing import Any
 
 from llvmlite import ir
-from numba import float32
+from numba import float32, types
 from numba.extending import intrinsic
 
-from onelook.ops.cpu.codegen import CONTRACT, emit, shuffle
+from onelook.ops.cpu.codegen import CONTRACT, broadcast, emit, read, shuffle, write
 from onelook.ops.cpu.launch import Pointer, routine
-from onelook.ops.cpu.simd import LINE, load_line, put
+from onelook.ops.cpu.simd import LINE, ahead, load_line, put
 
 BLOCK = 256
 
@@ -22,8 +22,13 @@ BLOCK = 256
 def hadamard(x: Pointer, size: int) -> None:
     """Transform in place, in blocks of the largest power of two that divides `size`, which is a multiple of `LINE`."""
     block = min(BLOCK, size & -size)
+    factor = float32(1 / math.sqrt(block))
+    if block == BLOCK:
+        for i in range(0, size, BLOCK):
+            _whole_block(ahead(x, i), factor)
+        return
     for i in range(0, size, LINE):
-        put(x, i, _across_lanes(load_line(x, i) * float32(1 / math.sqrt(block))))
+        _one_line(ahead(x, i), factor)
     stride = LINE
     while stride < block:
         for pair in range(0, size // 2, LINE):
@@ -34,13 +39,28 @@ def hadamard(x: Pointer, size: int) -> None:
         stride *= 2
 
 
-@intrinsic
-def _across_lanes(_typing: Any, vector: Any) -> Any:
-    def build(builder: Any, x: Any) -> Any:
-        for stride in (1 << bit for bit in range(LINE.bit_length() - 1)):
-            signs = ir.Constant(x.type, [-1.0 if lane & stride else 1.0 for lane in range(LINE)])
-            partners = shuffle(builder, x, x, [lane ^ stride for lane in range(LINE)])
-            x = builder.fadd(builder.fmul(x, signs, flags=CONTRACT), partners, flags=CONTRACT)
-        return x
+def _in_registers(size: int) -> Any:
+    """An intrinsic that multiplies `size` floats by a factor and transforms them, with one load and store of each."""
 
-    return emit(vector, (vector,), build)
+    def build(builder: Any, x: Any, factor: Any) -> None:
+        factors, places = broadcast(builder, factor, LINE), range(0, size, LINE)
+        lines = {i: builder.fmul(read(builder, x, i, factors.type), factors, flags=CONTRACT) for i in places}
+        for stride in (1 << bit for bit in range(size.bit_length() - 1)):
+            lines = {i: _butterfly(builder, lines, i, stride) for i in places}
+        for i, line in lines.items():
+            write(builder, x, i, line)
+
+    return intrinsic(lambda _typing, x, _factor: emit(types.none, (x, types.float32), build))
+
+
+def _butterfly(builder: Any, lines: dict[int, Any], place: int, stride: int) -> Any:
+    """The line at `place`, after values that are `stride` apart have become their sum and their difference."""
+    own = lines[place]
+    if stride >= LINE:
+        return (builder.fsub if place & stride else builder.fadd)(lines[place ^ stride], own, flags=CONTRACT)
+    signs = ir.Constant(own.type, [-1.0 if lane & stride else 1.0 for lane in range(LINE)])
+    partners = shuffle(builder, own, own, [lane ^ stride for lane in range(LINE)])
+    return builder.fadd(builder.fmul(own, signs, flags=CONTRACT), partners, flags=CONTRACT)
+
+
+_one_line, _whole_block = _in_registers(LINE), _in_registers(BLOCK)

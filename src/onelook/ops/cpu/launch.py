@@ -11,7 +11,6 @@ import torch
 
 from onelook.ops.cpu import buffers
 from onelook.ops.cpu.kernel_cache import KernelCache
-from onelook.ops.cpu.static import Static
 
 Array: TypeAlias = Any
 """A tensor or NumPy array to the caller of a kernel, and a Numba array inside it."""
@@ -37,35 +36,28 @@ def inlined(function: _Function) -> _Function:
 
 def kernel(function: _Function) -> _Function:
     """A parallel kernel, compiled once for each precision and `Static` argument, whatever the sizes and strides."""
-
-    @functools.cache
-    def compiled(kinds: tuple[Any, ...]) -> Any:
-        dispatcher = numba.njit(parallel=True, **_OPTIONS)(function)
-        dispatcher._cache = KernelCache(f"{function.__module__}.{function.__name__}")
-        return dispatcher.compile(tuple(map(_numba_type, kinds)))
+    compiled: dict[tuple[Any, ...], Callable[..., None]] = {}
 
     @functools.wraps(function)
     def launch(*arguments: Any) -> None:
-        values = [as_array(x) if isinstance(x, torch.Tensor) else x for x in arguments]
+        # This runs hundreds of times for each decoded token, so the key is much cheaper than the Numba types are.
+        values = [as_array(x) if issubclass(type(x), torch.Tensor) else x for x in arguments]
+        key = tuple([(x.dtype, x.ndim) if type(x) is np.ndarray else getattr(x, "type_name", type(x)) for x in values])
         with _ONE_LAUNCH_AT_A_TIME:
-            compiled(tuple(map(_kind, values)))(*values)
+            if key not in compiled:
+                dispatcher = numba.njit(parallel=True, **_OPTIONS)(function)
+                dispatcher._cache = KernelCache(f"{function.__module__}.{function.__name__}")
+                compiled[key] = dispatcher.compile(tuple(map(_numba_type, values)))
+            compiled[key](*values)
 
     return cast(_Function, launch)
 
 
-def _kind(value: Any) -> Any:
-    """What decides an argument's Numba type, and is much quicker to find than that type."""
+def _numba_type(value: Any) -> Any:
+    """An array may have any strides."""
     if isinstance(value, np.ndarray):
-        return value.dtype, value.ndim
-    return value if isinstance(value, Static) else type(value)
-
-
-def _numba_type(kind: Any) -> Any:
-    if isinstance(kind, tuple):
-        return numba.types.Array(numba.from_dtype(kind[0]), kind[1], "A")
-    if isinstance(kind, Static):
-        return numba.typeof(kind)
-    return numba.typeof(kind(*[0] * len(getattr(kind, "_fields", ()))))  # A number, or a named tuple of integers.
+        return numba.types.Array(numba.from_dtype(value.dtype), value.ndim, "A")
+    return numba.typeof(value)
 
 
 def thread_count() -> int:
@@ -73,8 +65,8 @@ def thread_count() -> int:
 
 
 def workspace(floats: int) -> Array:
-    """Aligned scratch memory: a row for each thread."""
-    return buffers.array(thread_count(), -(-floats // 16) * 16)
+    """Scratch memory for one launch: a row for each thread."""
+    return buffers.scratch(thread_count(), floats)
 
 
 def as_array(tensor: torch.Tensor) -> Array:

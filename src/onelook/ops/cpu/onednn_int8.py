@@ -23,7 +23,7 @@ ZERO = 128
 
 
 class OneDnnInt8Linear(PlainLinear):
-    """For inputs in multiples of `LINE`, without a bias."""
+    """It takes no bias, and its number of inputs must be a multiple of `LINE`."""
 
     @classmethod
     def is_exact(cls) -> bool:

@@ -45,8 +45,11 @@ def words_for(element: Element, size: int) -> int:
     return -(-size // (element.per_word * LINE)) * LINE
 
 
+_words_for = inlined(words_for)
+
+
 def scratch_for(panel: Panel, size: int) -> int:
-    """How many floats of scratch memory `pack_panel` needs."""
+    """How many floats of scratch memory a panel needs while it is made."""
     words = words_for(panel.element, size)
     return words * panel.element.per_word + (panel.width + SIDE) * (words + LINE)
 
@@ -64,22 +67,35 @@ def pack_panel(
     out: Pointer,
 ) -> None:
     """Quantize `count` rows, times a factor for each channel. Past them, the last row repeats."""
-    element = panel.element
-    words = -(-size // (element.per_word * LINE)) * LINE
-    padded, values = words * element.per_word, scratch
-    quantized = ahead(scratch, padded)
-    for r in range(panel.width):
-        x, own = ahead(rows, min(r, count - 1) * stride), ahead(quantized, r * (words + LINE))
-        for i in range(0, size - LINE + 1, LINE):
-            prefetch(x, size + i)
-            put(values, i, load_line(x, i) * load_line(factors, i))
-        for i in range(size & -LINE, padded):
-            put(values, i, get(x, i) * get(factors, i) if i < size else float32(0))
-        if element.per_word == 2:
-            put(own, words, _quantize_int16(values, padded, length, own))
-        else:
-            put(own, words, _quantize_int8(panel, values, padded, own))
-    transpose(quantized, words + LINE, -(-panel.width // SIDE) * SIDE, words + 1, out, panel.width)
+    for place in range(panel.width):
+        quantize_row(panel, place, ahead(rows, min(place, count - 1) * stride), size, factors, length, scratch)
+    finish_panel(panel, size, scratch, out)
+
+
+@routine
+def quantize_row(
+    panel: Panel, place: int, x: Pointer, size: int, factors: Pointer, length: float, scratch: Pointer
+) -> None:
+    """Quantize the row that will have that place in the panel. It waits in `scratch` for `finish_panel`."""
+    words = _words_for(panel.element, size)
+    padded, values = words * panel.element.per_word, scratch
+    out = ahead(scratch, padded + place * (words + LINE))
+    for i in range(0, size - LINE + 1, LINE):
+        prefetch(x, size + i)
+        put(values, i, load_line(x, i) * load_line(factors, i))
+    for i in range(size & -LINE, padded):
+        put(values, i, get(x, i) * get(factors, i) if i < size else float32(0))
+    if panel.element.per_word == 2:
+        put(out, words, _quantize_int16(values, padded, length, out))
+    else:
+        put(out, words, _quantize_int8(panel, values, padded, out))
+
+
+@routine
+def finish_panel(panel: Panel, size: int, scratch: Pointer, out: Pointer) -> None:
+    words = _words_for(panel.element, size)
+    rows = ahead(scratch, words * panel.element.per_word)
+    transpose(rows, words + LINE, -(-panel.width // SIDE) * SIDE, words + 1, out, panel.width)
     write_starts(panel, out, words)
 
 

@@ -39,6 +39,8 @@ from onelook.ops.cpu.hardware import LANES
 
 LINE = 16
 """How many floats a cache line holds. Quantizing works on vectors of this width, whatever the CPU."""
+WIDE = 2 * LANES
+"""A long chain of dependent steps, such as `exp`, keeps the CPU busy only if this many floats take it together."""
 
 
 @intrinsic
@@ -85,6 +87,7 @@ def _splatter(lanes: int) -> Any:
 get = _loader(types.float32)
 load, splat = _loader(VectorType(LANES)), _splatter(LANES)
 load_half, splat_half = _loader(VectorType(LANES // 2)), _splatter(LANES // 2)
+load_wide = _loader(VectorType(WIDE))
 load_line, splat_line = _loader(VectorType(LINE)), _splatter(LINE)
 
 

@@ -1,5 +1,6 @@
 """Compile-time arguments for Numba kernels, as templates have in other languages."""
 
+import functools
 import hashlib
 from typing import Any
 
@@ -16,10 +17,15 @@ class Static:
     Inside the kernel their attributes are constants, and an intrinsic finds the object in its argument type's `value`.
     """
 
+    @functools.cached_property
+    def type_name(self) -> str:
+        """Equal values have equal names."""
+        return type(self).__name__ + hashlib.sha256(repr(self).encode()).hexdigest()[:12]
+
 
 class StaticType(types.Opaque):  # type: ignore[misc]
     def __init__(self, value: Static) -> None:
-        super().__init__(type(value).__name__ + hashlib.sha256(repr(value).encode()).hexdigest()[:12])
+        super().__init__(value.type_name)
         self.value = value
 
 

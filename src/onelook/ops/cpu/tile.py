@@ -7,6 +7,7 @@ multiplies it by a vector of the right operand's words. Both operands come as *p
     [1, width]       each row's float32 scale                         (integers only)
     [starts, width]  what the row's sums start from, in place of zero (integers only)
 
+A *word* is 32 bits: one float32, two int16 or four int8. A *turn* is one iteration of the loop: a few steps.
 A direct step (`D`) takes one word. Winograd's step (`W`) takes two with one multiply and two additions:
 
     (a₀ + b₁)(a₁ + b₀) = a₀b₀ + a₁b₁ + a₀a₁ + b₀b₁
@@ -72,6 +73,8 @@ class Tile(Static):
     lanes: int = LANES
     prefetch: int = 0
     """How many cache lines of the upcoming right panel each turn asks for."""
+    left_stride: int = 0
+    """If it is not zero, the left operand is no panel but plain rows of floats, this far apart."""
     bypasses_cache: bool = False
     """Whether results go straight to memory, which needs every row of the target to start a cache line."""
 
@@ -100,7 +103,7 @@ class Tile(Static):
 
     @cached_property
     def short(self) -> "Tile":
-        """For the last few rows, which may be the only ones."""
+        """For a last tile that is at most half full. In decoding it is the only one, so it does all the fetching."""
         return replace(self.fetching_all, rows=ROWS // 2)
 
     def __str__(self) -> str:
@@ -167,6 +170,10 @@ class _TileCode:
         turns = self.builder.udiv(self.words, _INDEX(_turn(self.tile.steps)))
         self._turns(sums, _INDEX(0), turns)
         done = self.builder.mul(turns, _INDEX(_turn(self.tile.steps)))
+        if self.tile.prefetch > 1:  # The words left over, the scales and the starts, which a tile needs first of all.
+            rest = self.builder.gep(self.upcoming, [self.builder.mul(done, _INDEX(self.tile.lanes))])
+            for place in range(0, (_turn(self.tile.steps) + 1) * self.tile.lanes, LINE):
+                fetch(self.builder, rest, place, level=2)
         with cgutils.for_range(self.builder, self.words, start=done) as loop:
             _compiler_barrier(self.builder)
             self._steps(sums, loop.index, "D")
@@ -227,11 +234,12 @@ class _TileCode:
             self._steps(sums, word, tile.steps)
 
     def _steps(self, sums: dict[tuple[int, int], Any], word: Any, steps: str) -> None:
-        builder, (left, right) = self.builder, self._lines(word)
+        builder, (left, right), stride = self.builder, self._lines(word), self.tile.left_stride
         for step, words in _words_of(steps):
             vectors = {c: [read(builder, right, i * self.tile.lanes + c, _INTS) for i in words] for c in self.columns}
             for row in range(self.tile.rows):
-                a = [self._broadcast(left, i * ROWS + row) for i in words]
+                places = (i + row * stride if stride else i * ROWS + row for i in words)
+                a = [self._broadcast(left, place) for place in places]
                 for column, b in vectors.items():
                     factors = (add_int16(builder, a[0], b[1]), add_int16(builder, a[1], b[0])) if step == "W" else a + b
                     total = sums[row, column]
@@ -239,7 +247,8 @@ class _TileCode:
 
     def _lines(self, line: Any) -> tuple[Any, Any]:
         """Pointers to that line of the left and of the right panel."""
-        left, right = (self.builder.mul(line, _INDEX(width)) for width in (ROWS, self.tile.lanes))
+        widths = 1 if self.tile.left_stride else ROWS, self.tile.lanes
+        left, right = (self.builder.mul(line, _INDEX(width)) for width in widths)
         return self.builder.gep(self.left, [left]), self.builder.gep(self.right, [right])
 
     def _broadcast(self, pointer: Any, index: int, kind: Any = I32) -> Any:
@@ -258,7 +267,7 @@ def _compiler_barrier(builder: Any) -> None:
 
 @intrinsic
 def write_starts(_typing: Any, panel: Any, _data: Any, _words: Any) -> Any:
-    """Complete an integer panel whose words are in place.
+    """Add the lines that its sums start from to an integer panel whose words are in place.
 
     A start is minus what the tile will add beyond the true sum: the products within one operand that Winograd's steps
     leave, or the left values times the offset that makes the right ones unsigned.
