@@ -22,7 +22,7 @@ from onelook.engine.pools import Pools
 from onelook.engine.scheduler import Scheduler, is_out_of_memory
 from onelook.engine.slices import Bounds
 from onelook.engine.threads import check_not_forked
-from onelook.engine.warm_up import warm
+from onelook.engine.warm_up import touch_memory, warm
 from onelook.engine.worker import Runner, Worker
 from onelook.model.graphs import GraphedModel
 from onelook.model.qwen import Model
@@ -161,7 +161,9 @@ def _build_runner(checkpoint: Checkpoint, options: LoadOptions, abandoned: Calla
         warm(model, max(checkpoint.adapters, key=len, default=None))
     tokens = options.slice_tokens or (SHARED_CPU_SLICE_TOKENS if options.max_waiting and on_cpu else SLICE_TOKENS)
     cache_size = _usual_cache_size(checkpoint) if options.cache_size is None else options.cache_size
-    return PlainRunner(model, tokens) if options.reference else _scheduler(model, tokens, cache_size)
+    if options.reference:
+        return PlainRunner(model, tokens)
+    return _scheduler(model, tokens, cache_size, warm_up=options.warm_up and not abandoned())
 
 
 def _does_not_fit(checkpoint: Checkpoint, options: LoadOptions) -> SetupError:
@@ -172,7 +174,7 @@ def _does_not_fit(checkpoint: Checkpoint, options: LoadOptions) -> SetupError:
     return SetupError(f"{message}: on a CPU, --dtype int8 needs {size:.1f} GB")
 
 
-def _scheduler(model: Model, slice_tokens: int, cache_size: int) -> Scheduler:
+def _scheduler(model: Model, slice_tokens: int, cache_size: int, *, warm_up: bool) -> Scheduler:
     pools = Pools(model.new_state())
     slot_bytes, row_bytes = max(1, pools.state.slot_bytes), max(1, pools.state.row_bytes)
     slots = min(_MOST_SLICE_SLOTS, max(_FEWEST_SLICE_SLOTS, SLICE_STATE_BYTES // slot_bytes))
@@ -183,6 +185,8 @@ def _scheduler(model: Model, slice_tokens: int, cache_size: int) -> Scheduler:
             2 * bounds.slots + min(_MOST_RESERVED_SLOTS, spare // slot_bytes),
             MAX_PROMPT_TOKENS + min(_MOST_RESERVED_ROWS, spare // row_bytes),
         )
+        if warm_up:
+            touch_memory(model, pools.state)
     return Scheduler(model, pools, bounds, cache_size)
 
 

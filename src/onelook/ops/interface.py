@@ -97,6 +97,9 @@ class Ops(Protocol):
     ) -> Linear:
         """Join stored `[outputs, inputs]` weights that share an input. A `sensitive` one never has under 16 bits."""
 
+    def touch(self, size: int) -> None:
+        """Have the system supply this many bytes for results now, so that no request has to wait for fresh pages."""
+
     def prepare(self, batch: Batch, taps: int) -> None:
         """Put what the ops need to know of a pass's batch on the device, so that no layer has to wait for it."""
 

@@ -37,6 +37,9 @@ class ReferenceOps:
             return FoldedLinear(parts, bias, loras, self.device, self.dtype)
         return PlainLinear(parts, bias, loras, self.device, self.dtype)
 
+    def touch(self, size: int) -> None:
+        """PyTorch's results are not kept for reuse on a CPU, and cost nothing at first use on other devices."""
+
     def prepare(self, batch: Batch, taps: int) -> None:
         if self.device.type == "cpu":  # nothing is copied, so each op can ask for its layout when it needs it
             return
