@@ -140,6 +140,15 @@ def test_rows_that_have_no_answer_yet_follow_too():
     assert (labels(), scored()) == ([("2", 0), ("3", 1), ("4", 2)], 3)
 
 
+def test_the_labels_of_an_unreadable_file_do_not_pass_to_the_screenshot_that_takes_its_name():
+    lay_out(None, 1)
+    batch()
+    label(0, 1)
+    lay_out(1)
+    batch()
+    assert labels() == [("0", 1), ("0 (replaced)", 0)]
+
+
 def test_a_sheet_that_was_open_during_the_renumbering_can_still_be_saved():
     start_with(0, 1, 2)
     open_in_a_spreadsheet = SHEET.read_bytes()

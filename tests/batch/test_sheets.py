@@ -105,6 +105,17 @@ def test_labels_saved_during_a_run_survive_it_even_if_it_is_cut_short(rows):
     assert (after[0]["theme_expected"], bool(after[6]["theme"]), after[7]["theme"]) == ("Light", True, "")
 
 
+def test_a_sheet_never_shows_another_models_unused_answers(rows):
+    def lose_the_server(request):
+        raise SetupError("no answer")
+
+    batch(questions={"theme": QUESTIONS["theme"]})
+    Path("answers.csv.jsonl").unlink()
+    with pytest.raises(SetupError, match="no answer"):
+        batch(ScriptedEngine(lose_the_server, model="another"))
+    assert [(row["theme"], row["theme_expected"]) for row in read_rows(SHEET)] == [("", "Dark")] * 6
+
+
 def commas(rows):
     return [
         {name: text.replace(".", ",") if "probability" in name else text for name, text in row.items()} for row in rows
