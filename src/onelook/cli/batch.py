@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from onelook.batches import IN_FLIGHT
-from onelook.cli.batch_options import Asking, InFlightFlag
+from onelook.cli.batch_options import InFlightFlag, ModelAccess
 from onelook.cli.batch_progress import showing_progress
 from onelook.cli.options import AllowFolderFlag, KeyFlag, ModelOptions, OrdersFlag, UrlFlag, with_model_options
 from onelook.cli.request_files import questions_from_flags
@@ -47,7 +47,7 @@ def batch(
     with (
         showing_progress() as callbacks,
         BatchRun(sources, output, asked, allow_folder or [], callbacks) as prepared,
-        Asking(options, url, api_key, orders, in_flight).open() as engine,
+        ModelAccess(options, url, api_key, orders, in_flight).open() as engine,
     ):
         result = prepared.run(engine, orders, in_flight)
     noun = ("line" if asked is None else "screenshot") + "s" * (result.count > 1)

@@ -29,7 +29,7 @@ AnswersFlag = Annotated[
 
 
 @dataclass(frozen=True)
-class Asking:
+class ModelAccess:
     """How a command reaches a model, if it needs one."""
 
     options: ModelOptions

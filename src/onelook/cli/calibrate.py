@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from onelook.batches import IN_FLIGHT
-from onelook.cli.batch_options import AnswersFlag, Asking, InFlightFlag, LabelsArgument
+from onelook.cli.batch_options import AnswersFlag, InFlightFlag, LabelsArgument, ModelAccess
 from onelook.cli.batch_progress import show_remarks
 from onelook.cli.options import AllowFolderFlag, KeyFlag, ModelOptions, OrdersFlag, UrlFlag, with_model_options
 from onelook.cli.terminal import printable, say
@@ -33,8 +33,8 @@ def calibrate(
 
     check_optimiser()
     check_output(out)
-    asking = Asking(options, url, api_key, orders, in_flight)
-    found = asking.examples(labels, answers, allow_folder or [], unlabelled_too=False)
+    access = ModelAccess(options, url, api_key, orders, in_flight)
+    found = access.examples(labels, answers, allow_folder or [], unlabelled_too=False)
     fit = fit_calibration(found)
     fit.save(out)
     show_remarks(found.notes, found.failures)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from onelook.batches import IN_FLIGHT
-from onelook.cli.batch_options import AnswersFlag, Asking, InFlightFlag, LabelsArgument
+from onelook.cli.batch_options import AnswersFlag, InFlightFlag, LabelsArgument, ModelAccess
 from onelook.cli.batch_progress import show_remarks
 from onelook.cli.options import AllowFolderFlag, KeyFlag, ModelOptions, OrdersFlag, UrlFlag, with_model_options
 from onelook.protocol.errors import OnelookError
@@ -51,8 +51,8 @@ def evaluate(
     if target is not None:
         check_target(target)
     other = against and read_other(against, labels, allow_folder or [])
-    asking = Asking(options, url, api_key, orders, in_flight)
-    found = asking.examples(labels, answers, allow_folder or [], unlabelled_too=other is not None)
+    access = ModelAccess(options, url, api_key, orders, in_flight)
+    found = access.examples(labels, answers, allow_folder or [], unlabelled_too=other is not None)
     needs_labels = not other or plot or target is not None or min_accuracy is not None
     evaluation = score(found, target, mistakes) if needs_labels or found.labelled() else None
     comparison = compare_examples(found, other) if other else None

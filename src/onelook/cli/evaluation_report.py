@@ -8,10 +8,11 @@ from rich.console import Console
 from onelook.batches.labels import outcome_names
 from onelook.cli.bars import bar
 from onelook.cli.terminal import printable
-from onelook.measure.calibration import CalibrationFit, Candidate
+from onelook.measure.calibration import CalibrationFit
 from onelook.measure.comparison import Change, Comparison
+from onelook.measure.cross_validation import Candidate
 from onelook.measure.dataset import Examples
-from onelook.measure.evaluation import Cut, Evaluation, ScoredAnswer
+from onelook.measure.evaluation import Evaluation, OperatingPoint, ScoredAnswer
 from onelook.measure.metrics import Accuracy
 from onelook.measure.threshold import Threshold, fewest_labels
 from onelook.protocol.outcomes import Outcome, outcomes
@@ -27,7 +28,7 @@ def show_evaluation(evaluation: Evaluation, found: Examples) -> None:
         f"Accuracy           {_share(overall)}: {overall.right:,} of {overall.count:,}, with its 95% interval",
         f"Calibration error  {evaluation.calibration_error:.1%}",
         f"Brier score        {evaluation.brier_score:.4f}",
-        *_cuts(evaluation),
+        *_operating_points(evaluation),
         *_reliability(evaluation, console),
         *_questions(evaluation),
         *_mistakes(evaluation, _Describer(found)),
@@ -91,9 +92,9 @@ def _show(lines: Iterable[str]) -> None:
         print(printable(line).rstrip().encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _cuts(evaluation: Evaluation) -> list[str]:
-    def cells(cut: Cut) -> str:
-        return f"{cut.coverage:>8.1%}  {_share(cut.accuracy) if cut.accuracy else '':<24}"
+def _operating_points(evaluation: Evaluation) -> list[str]:
+    def cells(point: OperatingPoint) -> str:
+        return f"{point.coverage:>8.1%}  {_share(point.accuracy) if point.accuracy else '':<24}"
 
     pairs = zip(evaluation.by_confidence, evaluation.by_probability, strict=True)
     return [

@@ -62,9 +62,9 @@ class Examples:
     def check_complete(self) -> None:
         """Raise if any line or cell was left out, so that partial figures do not pass for the whole."""
         if (failed := len(self.failures)) and is_sheet(self.path):
-            raise OnelookError(f"{failed:,} of the cells in {self.path} could not be used, and are in no figure")
+            raise OnelookError(f"the figures leave out {failed:,} of the cells in {self.path}, which could not be used")
         if failed:
-            raise OnelookError(f"{failed:,} of {self.count:,} lines failed, and are in none of the figures")
+            raise OnelookError(f"{failed:,} of {self.count:,} lines failed, and the figures leave out what failed")
 
     def check_labelled(self) -> None:
         if self.labelled():

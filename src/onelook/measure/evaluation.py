@@ -47,7 +47,7 @@ class ScoredAnswer:
 
 
 @dataclass(frozen=True)
-class Cut:
+class OperatingPoint:
     """What acting only on answers at or above the threshold would give. `accuracy` is None if there are none."""
 
     threshold: float
@@ -63,8 +63,8 @@ class Evaluation:
     calibration_error: float
     brier_score: float
     reliability: list[Bin]
-    by_confidence: list[Cut]
-    by_probability: list[Cut]
+    by_confidence: list[OperatingPoint]
+    by_probability: list[OperatingPoint]
     by_question: dict[str, Accuracy]
     confusion: dict[str, dict[str, dict[str, int]]]
     """Counts by question id, then by the label, then by the answer."""
@@ -118,8 +118,8 @@ def score(found: Examples, target: float | None = None, mistakes: int = MISTAKES
         calibration_error=metrics.calibration_error(probabilities, right),
         brier_score=metrics.brier_score(probabilities, right),
         reliability=metrics.reliability(probabilities, right),
-        by_confidence=_cuts(np.array([each.confidence for each in scored]), right),
-        by_probability=_cuts(probabilities, right),
+        by_confidence=_operating_points(np.array([each.confidence for each in scored]), right),
+        by_probability=_operating_points(probabilities, right),
         by_question={name: accuracy_of(right[own]) for name, own in groups.items()},
         confusion={name: _nested(counts, list(orders[name])) for name, counts in confusion.items()},
         thresholds=thresholds,
@@ -130,7 +130,7 @@ def score(found: Examples, target: float | None = None, mistakes: int = MISTAKES
 
 
 def _scored_answers(found: Examples) -> Iterator[tuple[str, ScoredAnswer, list[str], tuple[str, str]]]:
-    """Each with its request's key, the names of its outcomes, and its cell in the confusion table."""
+    """Yields each labelled answer with its request's key, its outcomes' names and its cell in the confusion table."""
     for example in found.examples:
         for name, label in example.labels.items():
             answer, question = example.answers[name], example.questions[name]
@@ -142,10 +142,10 @@ def _scored_answers(found: Examples) -> Iterator[tuple[str, ScoredAnswer, list[s
             yield example.key, each, names, (names[given if given in label else label[0]], names[given])
 
 
-def _cuts(values: Floats, right: Flags) -> list[Cut]:
+def _operating_points(values: Floats, right: Flags) -> list[OperatingPoint]:
     kept = [right[values >= threshold] for threshold in THRESHOLDS]
     return [
-        Cut(threshold, len(own) / len(right), accuracy_of(own) if len(own) else None)
+        OperatingPoint(threshold, len(own) / len(right), accuracy_of(own) if len(own) else None)
         for threshold, own in zip(THRESHOLDS, kept, strict=True)
     ]
 

@@ -53,11 +53,11 @@ def _reliability(axes: "Axes", evaluation: Evaluation) -> None:
 def _coverage(axes: "Axes", evaluation: Evaluation) -> None:
     axes.set(title="Accuracy against coverage", xlabel="Share of answers acted on, labelled with confidence thresholds")
     points, last_labelled = [], 2.0
-    for cut in evaluation.by_confidence:
-        if cut.accuracy:
-            has_room = last_labelled - cut.coverage > _ROOM_FOR_A_LABEL
-            points.append((cut.coverage, cut.accuracy, f"{cut.threshold:g}" if has_room else ""))
-            last_labelled = cut.coverage if has_room else last_labelled
+    for point in evaluation.by_confidence:
+        if point.accuracy:
+            has_room = last_labelled - point.coverage > _ROOM_FOR_A_LABEL
+            points.append((point.coverage, point.accuracy, f"{point.threshold:g}" if has_room else ""))
+            last_labelled = point.coverage if has_room else last_labelled
     _points(axes, points, "o-")
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,14 @@ _LARGEST_LOG_TEMPERATURE = math.log(100)
 class Parameters:
     temperature: float
     biases: Floats
+
+
+class AnswerScores(NamedTuple):
+    """For each answer: its log loss, the probability of its likeliest outcome, and 1 if that is right or else 0."""
+
+    log_loss: Floats
+    probability: Floats
+    right: Floats
 
 
 class LabelledLogits:
@@ -71,14 +80,14 @@ class LabelledLogits:
         first = np.append(math.log(start.temperature), start.biases[biases])
         return unpack(minimize(objective, first, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-7).x)
 
-    def outcomes(self, parameters: Parameters) -> Floats:
-        """Three rows with a column for each answer: its log loss, its probability, and 1 if it is right."""
+    def score(self, parameters: Parameters) -> AnswerScores:
         scaled = self._scaled(parameters)
         total, shares = self._softmax(scaled)
         top = np.maximum.reduceat(shares, self.starts)
         places = np.where(shares == np.repeat(top, self.sizes), np.arange(len(shares)), len(shares))
         likeliest = np.minimum.reduceat(places, self.starts)
-        return np.stack([total - self._softmax(self._only_right(scaled))[0], top, self.is_right[likeliest]])
+        losses = total - self._softmax(self._only_right(scaled))[0]
+        return AnswerScores(losses, top, self.is_right[likeliest].astype(np.float64))
 
     def _scaled(self, parameters: Parameters) -> Floats:
         return self.logits / parameters.temperature + parameters.biases[self.bias_indices]
