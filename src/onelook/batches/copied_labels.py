@@ -26,8 +26,10 @@ def copy_labels(sheet: Sheet, row: int, item: Item) -> list[str]:
             text = _as_written(text, question)
         is_copy = checksum(name, text) in copied_before
         if label is None:
+            # The cell keeps its label, and can still be corrected once the line has a usable one again.
             copied += [checksum(name, text)] if is_copy else []
         elif checksum(name, label) in copied_before:
+            # The line says nothing new, so any other text in the cell, or none, is the user's decision.
             copied.append(checksum(name, label))
         elif is_copy or not text:
             sheet.table.set(row, column, label)
