@@ -10,9 +10,10 @@ import pytest
 from pytest import approx
 
 from onelook.protocol.wire import parse_request
-from onelook.server.listen import _Connection
+from onelook.server.listen import _Connection, _server
 from onelook.server.plumbing.body import unpack, zstd
 from onelook.server.plumbing.budget import Lease
+from onelook.server.settings import ServerSettings
 from support.bodies import CHECK, body, picture, probabilities, screenshot_body
 from support.servers import PATIENCE, connect, head, serving, start_request, wait_until
 
@@ -123,7 +124,9 @@ def test_a_response_that_nobody_reads_holds_its_share_until_it_is_cut_off(engine
     monkeypatch.setattr(
         _Connection, "connection_lost", lambda *arguments: events.append("cut off") or abort(*arguments)
     )
-    with serving(engine, upload_seconds=1) as server, start_request(server, body("a", {"q" * 16_000_000: CHECK})):
+    # Only the connection's limit is short. The app's stays long, since a slow machine needs it for the upload.
+    monkeypatch.setattr("onelook.server.listen._server", lambda app, _: _server(app, ServerSettings(upload_seconds=1)))
+    with serving(engine) as server, start_request(server, body("a", {"q" * 16_000_000: CHECK})):
         wait_until(lambda: len(events) == 2)
         assert events == ["cut off", "released"]
 
