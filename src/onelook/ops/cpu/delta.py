@@ -24,6 +24,8 @@ from onelook.ops.interface import DeltaState, DeltaWeights
 
 CHUNK = 32
 """How many tokens are convolved at a time. Each strip is then updated for all of them before the next strip is."""
+_STATE_AHEAD = 1024
+"""How early a slot is fetched, since the CPU's own prefetching stops at the end of each page."""
 
 
 def delta_net(qkvz: Tensor, ba: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch) -> Tensor:
@@ -233,6 +235,8 @@ def _exchange_state(
         head, column = start
         for strip in range(strips):
             ours, theirs = ahead(state, (strip * padded + i) * LANES), ahead(row(recurrent, (head, i)), column * LANES)
+            for j in range(0, LANES, LINE):
+                prefetch(theirs, _STATE_AHEAD + j)
             _copy(ours if save else theirs, min(LANES, value_size - column * LANES), theirs if save else ours)
             head, column = (head, column + 1) if column + 1 < per_head else (head + 1, 0)
     for t in range(len(tails)):

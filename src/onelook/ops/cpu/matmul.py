@@ -86,7 +86,8 @@ def matmul(
         task, end = next_tasks(queue, tasks, PANELS_AT_A_TIME, threads)
         while task < end:
             panel, group_end, share = _place(task, panels, shares, threads)
-            own_panels = panel, min(group_end, panel + end - task)
+            # One tile has nothing to keep in the cache, and reads memory faster a whole panel at a time.
+            own_panels = panel, min(group_end, panel + (1 if tiles == 1 else end - task))
             own_tiles = share * tiles // shares, (share + 1) * tiles // shares
             task += own_panels[1] - panel
             if task == end:

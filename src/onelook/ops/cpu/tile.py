@@ -72,7 +72,10 @@ class Tile(Static):
     """How many of the left panel's `ROWS` rows are computed."""
     lanes: int = LANES
     prefetch: int = 0
-    """How many cache lines of the upcoming right panel each turn asks for."""
+    """How many cache lines of the upcoming right panel each turn asks for.
+
+    A single line is a share of a panel that is not needed soon, and goes only as far as the second-level cache.
+    """
     left_stride: int = 0
     """If it is not zero, the left operand is no panel but plain rows of floats, this far apart."""
     bypasses_cache: bool = False
@@ -173,7 +176,7 @@ class _TileCode:
         if self.tile.prefetch > 1:  # The words left over, the scales and the starts, which a tile needs first of all.
             rest = self.builder.gep(self.upcoming, [self.builder.mul(done, _INDEX(self.tile.lanes))])
             for place in range(0, (_turn(self.tile.steps) + 1) * self.tile.lanes, LINE):
-                fetch(self.builder, rest, place, level=2)
+                fetch(self.builder, rest, place)
         with cgutils.for_range(self.builder, self.words, start=done) as loop:
             _compiler_barrier(self.builder)
             self._steps(sums, loop.index, "D")
@@ -228,7 +231,7 @@ class _TileCode:
                 turns = builder.add(builder.udiv(first, _INDEX(turn)), loop.index)
                 upcoming = builder.gep(self.upcoming, [builder.mul(turns, _INDEX(tile.prefetch * LINE))])
                 for line in range(tile.prefetch):
-                    fetch(builder, upcoming, line * LINE, level=2)
+                    fetch(builder, upcoming, line * LINE, level=2 if tile.prefetch == 1 else 1)
                 for place in range(0, turn * ROWS, LINE):
                     fetch(builder, self._lines(word)[0], _LEFT_LINES_AHEAD * LINE + place)
             self._steps(sums, word, tile.steps)
