@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from onelook.ops.cpu import hadamard, launch, quantize, tiled_linear
+from onelook.ops.cpu import buffers, hadamard, launch, quantize, tiled_linear
 from onelook.ops.cpu.backend import CpuOps
 from onelook.ops.cpu.elements import INT8_ELEMENTS, INT8_PORTABLE, INT16_PORTABLE
 from onelook.ops.cpu.onednn_int8 import OneDnnInt8Linear
-from onelook.ops.cpu.tile import INT8_TILE, INT16_TILE, Tile
+from onelook.ops.cpu.tile import INT8_TILE, INT16_TILE, ROWS, Tile
 from onelook.ops.cpu.tiled_linear import TiledLinear
 from onelook.ops.interface import Lora, Norm
 from onelook.ops.reference import ReferenceOps
@@ -108,10 +108,25 @@ def test_a_token_does_not_depend_on_its_neighbours(tile):
         assert torch.equal(linear(x[tokens], "text"), together[tokens])
 
 
+@TILES
+def test_what_was_in_the_scratch_memory_reaches_no_row(tile, monkeypatch):
+    """Not even the spare rows of the last tile, where subnormals would slow some CPUs down."""
+    lora = Lora(torch.randn(16, 1100), torch.randn(64, 16))
+    linear, x = layer(tile, [weights(64, 1100)], None, {"text": [lora]}), torch.randn(1, 1100)
+    linear.pack()
+    launch.workspace(1 << 17).fill(np.nan)
+    made = []
+    monkeypatch.setattr(buffers, "array", lambda *shape: made.append(np.zeros(shape, np.float32)) or made[-1])
+    linear(x, "text")
+    assert np.isfinite(made[0]).all()
+    assert made[0].shape == (ROWS, 64)
+
+
 def test_packing_changes_no_result(monkeypatch):
     monkeypatch.setattr(tiled_linear, "UNPACKED_BYTES", 40_000)
-    lora = Lora(torch.randn(8, 300), torch.randn(333, 8))
-    linear, x = layer(INT16_TILE, [weights(333, 300)], torch.randn(333), {"text": [lora]}), torch.randn(20, 300)
+    parts = [weights(n, 300) for n in (333, 70)]
+    loras = [Lora(torch.randn(8, 300), torch.randn(n, 8)) for n in (333, 70)]
+    linear, x = layer(INT16_TILE, parts, torch.randn(403), {"text": loras}), torch.randn(20, 300)
     before = linear(x, "text")
     linear.pack()
     assert not linear.stored

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from onelook.ops.batch import NO_SLOT, Batch
 from onelook.ops.cpu import buffers
-from onelook.ops.cpu.elementwise import copy_row, inverse_norm, sigmoid
+from onelook.ops.cpu.elementwise import copy_row, inverse_norm, sigmoid, silu
 from onelook.ops.cpu.hardware import LANES
 from onelook.ops.cpu.launch import Array, Pointer, Vector, inlined, kernel, routine, thread_count, workspace
 from onelook.ops.cpu.simd import LINE, ahead, exp, get, lane_sum, load, prefetch, prefetch_far, put, row, splat
@@ -57,9 +57,9 @@ def _gated_norm(x: Array, z: Array, scale: Array, eps: float, out: Array) -> Non
             y = ahead(row(out, (token,)), first)
             factor, weights, whole = inverse_norm(own, size, size, eps), row(scale, ()), size & -LANES
             for i in range(0, whole, LANES):
-                put(y, i, load(own, i) * factor * load(weights, i) * load(gate, i) / (exp(load(gate, i) * -1) + 1))
+                put(y, i, load(own, i) * factor * load(weights, i) * silu(load(gate, i)))
             for i in range(whole, size):
-                put(y, i, get(own, i) * factor * get(weights, i) * get(gate, i) * sigmoid(get(gate, i)))
+                put(y, i, get(own, i) * factor * get(weights, i) * silu(get(gate, i)))
 
 
 @kernel
@@ -250,7 +250,7 @@ def _convolve(window: Pointer, filters: Pointer, taps: int, width: int, out: Poi
         total = splat(0)
         for tap in range(taps):
             total = total + load(filters, tap * width + i) * load(window, tap * width + i)
-        put(out, i, total / (exp(total * -1) + 1))
+        put(out, i, silu(total))
 
 
 @inlined

@@ -9,6 +9,7 @@ from onelook.ops.cpu.simd import LINE, WIDE, ahead, exp, get, load_wide, prefetc
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 _AHEAD = 1024
+"""How many values early a gate fetches its inputs, unless its caller knows better."""
 
 
 @inlined

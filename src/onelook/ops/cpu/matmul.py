@@ -71,9 +71,9 @@ def matmul(
 ) -> None:
     """`out = bias + low_rank @ lora_up + tokens @ weights`, for `count` tokens with a depth of `words`.
 
-    `bias`, `lora_up` and `places` have a row for each panel of weights. A row of `places` is the panel's first column
-    in `out`, its number of columns, its first rank in `low_rank` and its number of ranks.
-    `out` has rows for whole tiles.
+    `out` has rows for whole tiles. `bias`, `lora_up` and `places` have a row for each panel of weights. A row of
+    `places` is the panel's first column in `out`, its number of columns, its first rank in `low_rank` and its number of
+    ranks.
 
     A task is one panel of weights and one share of the tokens. A thread takes a few tasks at once, and takes the next
     ones early, so as to prefetch their first panel.
@@ -141,13 +141,9 @@ def _product(
             if later_block == 0:
                 for i in range(0, places[later, 3] * LANES, LINE):
                     prefetch_far(row(lora_up, (later, 0)), i)
-            right, upcoming, biases = (
-                row(weights, (panel, block)),
-                row(weights, (later, later_block)),
-                row(bias, (panel,)),
-            )
+            right, upcoming = row(weights, (panel, block)), row(weights, (later, later_block))
             column, columns, first_rank, rank = places[panel, 0], places[panel, 1], places[panel, 2], places[panel, 3]
-            totals = ahead(scratch, (panel - panels[0]) * (end - first) * ROWS * LANES)
+            totals, biases = ahead(scratch, (panel - panels[0]) * (end - first) * ROWS * LANES), row(bias, (panel,))
             writes_out = is_last and columns == LANES
             for index in range(first, end):
                 source = target = ahead(totals, (index - first) * ROWS * LANES)

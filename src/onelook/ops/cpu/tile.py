@@ -72,10 +72,9 @@ class Tile(Static):
     """How many of the left panel's `ROWS` rows are computed."""
     lanes: int = LANES
     prefetch: int = 0
-    """How many cache lines of the upcoming right panel each turn asks for.
-
-    A single line is a share of a panel that is not needed soon, and goes only as far as the second-level cache.
-    """
+    """How many cache lines of the upcoming right panel each turn asks for."""
+    fetches_all: bool = False
+    """Whether that is all of it, for the very next tile. Otherwise it goes only as far as the second-level cache."""
     left_stride: int = 0
     """If it is not zero, the left operand is no panel but plain rows of floats, this far apart."""
     bypasses_cache: bool = False
@@ -102,7 +101,7 @@ class Tile(Static):
     @cached_property
     def fetching_all(self) -> "Tile":
         """For a right panel that few tiles use, as in decoding, when the time goes to reading memory."""
-        return replace(self, prefetch=_turn(self.steps) * self.lanes // LINE)
+        return replace(self, prefetch=_turn(self.steps) * self.lanes // LINE, fetches_all=True)
 
     @cached_property
     def short(self) -> "Tile":
@@ -173,7 +172,7 @@ class _TileCode:
         turns = self.builder.udiv(self.words, _INDEX(_turn(self.tile.steps)))
         self._turns(sums, _INDEX(0), turns)
         done = self.builder.mul(turns, _INDEX(_turn(self.tile.steps)))
-        if self.tile.prefetch > 1:  # The words left over, the scales and the starts, which a tile needs first of all.
+        if self.tile.fetches_all:  # The words left over, the scales and the starts, which a tile needs first of all.
             rest = self.builder.gep(self.upcoming, [self.builder.mul(done, _INDEX(self.tile.lanes))])
             for place in range(0, (_turn(self.tile.steps) + 1) * self.tile.lanes, LINE):
                 fetch(self.builder, rest, place)
@@ -231,7 +230,7 @@ class _TileCode:
                 turns = builder.add(builder.udiv(first, _INDEX(turn)), loop.index)
                 upcoming = builder.gep(self.upcoming, [builder.mul(turns, _INDEX(tile.prefetch * LINE))])
                 for line in range(tile.prefetch):
-                    fetch(builder, upcoming, line * LINE, level=2 if tile.prefetch == 1 else 1)
+                    fetch(builder, upcoming, line * LINE, level=1 if tile.fetches_all else 2)
                 for place in range(0, turn * ROWS, LINE):
                     fetch(builder, self._lines(word)[0], _LEFT_LINES_AHEAD * LINE + place)
             self._steps(sums, word, tile.steps)

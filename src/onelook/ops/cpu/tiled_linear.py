@@ -40,6 +40,7 @@ class _PackedLora(NamedTuple):
     places: Array
     """Where each panel's columns and ranks lie, as `matmul` describes."""
     scratch_size: int
+    """How many floats a thread needs for a product with this LoRA."""
 
 
 class TiledLinear:
@@ -84,17 +85,15 @@ class TiledLinear:
     def after(
         self, step: int, x: Tensor, adapter: str | None, update: Tensor | None = None, norm: Norm | None = None
     ) -> Tensor:
-        """The product with what `step`, one of `tokens`', makes of `x`. `ADD_NORM` needs the last two arguments."""
+        """The product with what a `step` like `tokens.GELU` makes of `x`. `ADD_NORM` needs the last two arguments."""
         rows, other = as_array(x), _NO_MATRIX if update is None else update
         tile, count, tiles = self.tile, len(rows), -(-len(rows) // ROWS)
         out = buffers.array(tiles * ROWS, self.outputs)
         if not count:
             return torch.from_numpy(out)
         down, up, places, scratch_size = self.loras.get(adapter or "", self.no_lora)
-        left, low_rank = (
-            buffers.array(self.blocks, tiles, self.left_size),
-            buffers.array(tiles, len(down) * LINE * ROWS),
-        )
+        left = buffers.array(self.blocks, tiles, self.left_size)
+        low_rank = buffers.array(tiles, len(down) * LINE * ROWS)
         if step == tokens.SWIGLU:
             rows, other = rows[:, : self.inputs], rows[:, self.inputs :]
         scale, bias, eps = norm or (_NO_VECTOR, None, 0.0)

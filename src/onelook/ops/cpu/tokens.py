@@ -1,7 +1,7 @@
 """Makes the left operand of an integer product: the tokens' quantized panels, and their first product with a LoRA.
 
 The work goes a block of channels at a time, which stays in the first-level cache from the norm or gate that makes it to
-its panel. The input is usually too large for the caches, so the next block is fetched meanwhile.
+its panel.
 """
 
 from numba import prange
@@ -18,7 +18,7 @@ from onelook.ops.cpu.work_queue import next_task
 PLAIN, ADD_NORM, SWIGLU, GELU = range(4)
 """What `quantize_tokens` can compute on the way, so that its result is never stored in floats."""
 _STRIDE = 4 * Element.block + LINE
-"""The distance between a block's rows. The line too many keeps them out of one another's places in the cache."""
+"""The distance between a block's rows. The extra line keeps them from competing for the same sets of the cache."""
 _LORA_TILE = Tile(FLOAT32, lanes=LINE, left_stride=_STRIDE)
 
 
@@ -50,11 +50,12 @@ def quantize_tokens(
     float32 panel for each tile.
     """
     for thread in prange(len(scratch)):
-        index = next_task(queue)
-        while index < out.shape[1]:
-            following, memory = next_task(queue), row(scratch, (thread,))
+        while True:
+            index = next_task(queue)
+            if index >= out.shape[1]:
+                break
+            following, memory = index + len(scratch), row(scratch, (thread,))
             _task(tile, step, x, other, scale, bias, eps, factors, lora_down, index, following, memory, out, low_rank)
-            index = following
 
 
 @routine
@@ -74,7 +75,7 @@ def _task(
     out: Array,
     low_rank: Array,
 ) -> None:
-    """One tile of tokens. `following` is the tile that this thread will take next."""
+    """One tile of tokens. `following` is the tile that this thread is likely to take next."""
     channels, rank, first = tile.element.block * tile.element.per_word, len(lora_down) * LINE, index * ROWS
     count, share = min(ROWS, len(x) - first), -(-out.shape[2] // ROWS)
     rows, sums = memory, ahead(memory, ROWS * _STRIDE)
@@ -82,6 +83,8 @@ def _task(
     inverse_norms, quantizing = ahead(means, LINE), ahead(means, 2 * LINE)
     for i in range(SIDE * rank):
         put(sums, i, 0)
+    for i in range(count * _STRIDE, ROWS * _STRIDE):  # Old bits in the spare rows could be slow subnormals.
+        put(rows, i, 0)
     if step == ADD_NORM:
         for r in range(count):
             mean, inverse_norm = add_and_measure(x, other, first + r, len(bias) > 0, eps)
@@ -90,7 +93,8 @@ def _task(
 
     for block in range(len(out)):
         start, panel = block * channels, row(out, (block, index))
-        size = min(channels, len(factors) - start)
+        size, own_factors = min(channels, len(factors) - start), ahead(row(factors, ()), start)
+        # How far on the next block lies, which a gate fetches meanwhile.
         later = channels if block + 1 < len(out) else (following - index) * ROWS * x.strides[0] // 4 - start
         for r in range(count):
             source, own = ahead(row(x, (first + r,)), start), ahead(rows, r * _STRIDE)
@@ -102,9 +106,11 @@ def _task(
                 gelu_row(source, size, own, later)
             else:
                 copy_row(source, size, own)
-            for i in range(r * share, (r + 1) * share, LINE):
+            for i in range(r * share, (r + 1) * share, LINE):  # The panel will be written in one burst.
                 prefetch_far(panel, i)
-            quantize_row(tile.left, r, own, size, ahead(row(factors, ()), start), INT16_LENGTH, quantizing)
+            quantize_row(tile.left, r, own, size, own_factors, INT16_LENGTH, quantizing)
+        for r in range(count, ROWS):
+            quantize_row(tile.left, r, ahead(rows, r * _STRIDE), size, own_factors, INT16_LENGTH, quantizing)
         finish_panel(tile.left, size, quantizing, panel)
         for part in range(len(lora_down)):
             own = ahead(sums, part * LINE)
