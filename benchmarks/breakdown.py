@@ -2,33 +2,41 @@
 
 The serial share comes from Amdahl's law. With T1 on one thread and T2 on two, the serial time is 2 × T2 − T1, and the
 share is that part of T1. It is an upper bound, since whatever the two cores compete for counts as serial too.
+A drift of 1% in the machine's speed moves it by a whole point, so one engine takes turns on one thread and on two.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+import numba
+
 from benchmarks.arguments import parser_for, positive
-from benchmarks.models import Model, find_model
+from benchmarks.models import find_model
 from benchmarks.profiler import Profile, Profiler
 from benchmarks.tables import print_table
-from benchmarks.timing import figure, in_own_process
+from benchmarks.timing import Samples, figure
 from benchmarks.workloads import answer, find_workloads
+from onelook import Engine
 from onelook.measure.bench import warm_up
-from onelook.measure.workloads import Workload
-
-Profiles = dict[str, Profile]
+from onelook.ops.threads import use_threads
 
 
-def profile_all(model: Model, dtype: str, threads: int | None, workloads: Sequence[Workload], runs: int) -> Profiles:
-    """The fastest run of each workload, which is the one that the machine disturbed least."""
-    profiler, profiles = Profiler(dtype), {}
-    with model.load(device="cpu", dtype=dtype, threads=threads, cache_size=0) as engine:
-        print(f"{engine.info}\n", flush=True)
-        for workload in workloads:
-            warm_up(engine, with_image=bool(workload.request().images))
-            candidates = [profiler.profile(partial(answer, engine, workload)) for _ in range(runs)]
-            profiles[workload.name] = min(candidates, key=lambda profile: profile.total_seconds)
-    return profiles
+def fastest(profile: Callable[[], Profile], runs: int) -> Profile:
+    """The fastest run is the one that the machine disturbed least."""
+    return min((profile() for _ in range(runs)), key=lambda each: each.total_seconds)
+
+
+def on_one_thread_and_two(engine: Engine, profile: Callable[[], Profile], runs: int) -> Iterator[list[Profile]]:
+    """Yields a pair for each run. Every other pair is measured in the reverse order."""
+
+    def on(threads: int) -> Profile:
+        for set_count in (numba.set_num_threads, use_threads):  # Both counts belong to the model's thread.
+            engine._worker.call(partial(set_count, threads)).result()
+        return profile()
+
+    for run in range(runs):
+        pair = {threads: on(threads) for threads in ((1, 2) if run % 2 else (2, 1))}
+        yield [pair[1], pair[2]]
 
 
 def groups(profiles: Sequence[Profile]) -> list[str]:
@@ -50,11 +58,19 @@ def time_rows(profiles: Sequence[Profile]) -> Iterator[list[str]]:
         yield [group, *(cell(profile, group) for profile in profiles)]
 
 
-def serial_rows(one: Profile, two: Profile) -> Iterator[list[str]]:
-    pairs = {group: (one.seconds[group], two.seconds[group]) for group in groups([two])}
-    for group, (alone, together) in (pairs | {"All": (one.total_seconds, two.total_seconds)}).items():
-        share = (2 * together - alone) / one.total_seconds
-        yield [group, figure(alone), figure(together), f"{alone / together:.2f}×", f"{share:.1%}"]
+def serial_rows(pairs: Sequence[Sequence[Profile]]) -> Iterator[list[object]]:
+    """The speed-up and the share are taken within each pair."""
+
+    def row(name: str, seconds: Callable[[Profile], float]) -> list[object]:
+        medians = [figure(Samples(map(seconds, own)).median) for own in zip(*pairs, strict=True)]
+        speed_ups = Samples(seconds(one) / seconds(two) for one, two in pairs)
+        shares = Samples((2 * seconds(two) - seconds(one)) / one.total_seconds for one, two in pairs)
+        spread = f" ({min(shares):.1%} to {max(shares):.1%})" if len(pairs) > 1 else ""
+        return [name, *medians, f"{speed_ups.median:.2f}×", f"{shares.median:.1%}{spread}"]
+
+    for group in groups([two for _, two in pairs]):
+        yield row(group, lambda profile: profile.seconds[group])  # noqa: B023, as it is called at once
+    yield row("All", lambda profile: profile.total_seconds)
 
 
 def main() -> None:
@@ -68,15 +84,18 @@ def main() -> None:
     workloads = find_workloads(args.requests)
     if args.serial and args.serial not in [workload.name for workload in workloads]:
         parser.error("--serial must name one of the requests")
-    model = find_model(args.model)
-    profiles = in_own_process(profile_all, model, args.dtype, 2 if args.serial else args.threads, workloads, args.runs)
-    columns = [f"`{name}`" for name in profiles]
-    print_table([f"{model.name}: share of the time, at GFLOP/s", *columns], time_rows(list(profiles.values())))
-    if args.serial:
-        chosen = [workload for workload in workloads if workload.name == args.serial]
-        one = in_own_process(profile_all, model, args.dtype, 1, chosen, args.runs)[args.serial]
-        head = f"{model.name}, `{args.serial}`", "Seconds on 1 thread", "On 2", "Speed-up", "Serial share"
-        print_table(head, serial_rows(one, profiles[args.serial]))
+    model, profiler = find_model(args.model), Profiler(args.dtype)
+    with model.load(device="cpu", dtype=args.dtype, threads=2 if args.serial else args.threads, cache_size=0) as engine:
+        print(f"{engine.info}\n", flush=True)
+        for with_image in {bool(workload.request().images) for workload in workloads}:
+            warm_up(engine, with_image)
+        profilers = {x.name: partial(profiler.profile, partial(answer, engine, x)) for x in workloads}
+        columns = [f"`{name}`" for name in profilers]
+        profiles = [fastest(profile, args.runs) for profile in profilers.values()]
+        print_table([f"{model.name}: share of the time, at GFLOP/s", *columns], time_rows(profiles))
+        if args.serial:
+            head = f"{model.name}, `{args.serial}`", "Seconds on 1 thread", "On 2", "Speed-up", "Serial share"
+            print_table(head, serial_rows(list(on_one_thread_and_two(engine, profilers[args.serial], args.runs))))
 
 
 if __name__ == "__main__":
