@@ -150,6 +150,7 @@ def test_large_bodies_hold_up_no_small_one_and_are_not_parsed_once_their_clients
     for connection in connections:
         connection.close()
     wait_until(lambda: len(ended) >= 10 + 1)
+    server.get("/health")  # A cancellation reaches the parser's queue only in the event loop's next turn.
     go_on.set()
     assert post(server, json.dumps(large)).status_code == 200
     assert (len(parsing), len(submitted)) == (2, 2), (
