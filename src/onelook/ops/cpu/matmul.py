@@ -10,7 +10,7 @@ from onelook.ops.cpu.elementwise import copy_row
 from onelook.ops.cpu.hardware import LANES
 from onelook.ops.cpu.launch import Array, Pointer, inlined, kernel, routine
 from onelook.ops.cpu.quantize import INT16_LENGTH, pack_panel
-from onelook.ops.cpu.simd import LINE, ahead, get, prefetch_far, put, row
+from onelook.ops.cpu.simd import LINE, ahead, get, prefetch, prefetch_far, put, row
 from onelook.ops.cpu.tile import FLOAT32_TILE, ROWS, Tile, multiply
 from onelook.ops.cpu.work_queue import next_task, next_tasks
 
@@ -110,6 +110,16 @@ def _place(task: int, panels: int, shares: int, threads: int) -> tuple[int, int,
     return first + offset, end, share
 
 
+@inlined
+def _fetch_small_operands(bias: Array, lora_up: Array, places: Array, panel: int) -> None:
+    """In decoding, the weights push these out of every cache between one token and the next."""
+    prefetch(row(places, (panel,)), 2 * places.shape[1])
+    for i in range(0, LANES, LINE):
+        prefetch(row(bias, (panel,)), i)
+    for i in range(0, lora_up.shape[1] * LANES, LINE):
+        prefetch_far(row(lora_up, (panel, 0)), i)
+
+
 @routine
 def _product(
     tile: Tile,
@@ -139,8 +149,7 @@ def _product(
             if later == panels[1]:
                 later, later_block = (next_panel, 0) if is_last else (panels[0], block + 1)
             if later_block == 0:
-                for i in range(0, places[later, 3] * LANES, LINE):
-                    prefetch_far(row(lora_up, (later, 0)), i)
+                _fetch_small_operands(bias, lora_up, places, later)
             right, upcoming = row(weights, (panel, block)), row(weights, (later, later_block))
             column, columns, first_rank, rank = places[panel, 0], places[panel, 1], places[panel, 2], places[panel, 3]
             totals, biases = ahead(scratch, (panel - panels[0]) * (end - first) * ROWS * LANES), row(bias, (panel,))

@@ -170,12 +170,12 @@ class _TileCode:
     def at_once(self) -> dict[tuple[int, int], Any]:
         sums = self._started(_INDEX(0))
         turns = self.builder.udiv(self.words, _INDEX(_turn(self.tile.steps)))
-        self._turns(sums, _INDEX(0), turns)
         done = self.builder.mul(turns, _INDEX(_turn(self.tile.steps)))
         if self.tile.fetches_all:  # The words left over, the scales and the starts, which a tile needs first of all.
             rest = self.builder.gep(self.upcoming, [self.builder.mul(done, _INDEX(self.tile.lanes))])
             for place in range(0, (_turn(self.tile.steps) + 1) * self.tile.lanes, LINE):
                 fetch(self.builder, rest, place)
+        self._turns(sums, _INDEX(0), turns)
         with cgutils.for_range(self.builder, self.words, start=done) as loop:
             _compiler_barrier(self.builder)
             self._steps(sums, loop.index, "D")
