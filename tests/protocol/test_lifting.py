@@ -2,6 +2,7 @@
 
 import json
 import os
+import tracemalloc
 
 import PIL.Image
 import pytest
@@ -199,6 +200,17 @@ def test_a_pipe_is_never_waited_for_but_is_read_if_it_has_a_writer(tmp_path):
     os.close(writing)
     assert Image(f"/dev/fd/{reading}").source == PNG
     os.close(reading)
+
+
+def test_reading_a_file_takes_no_more_memory_than_its_size_needs(tmp_path):
+    (tmp_path / "a.png").write_bytes(PNG)
+    tracemalloc.start()
+    try:
+        assert Image(tmp_path / "a.png").source == PNG
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2**20
 
 
 def test_objects_and_data_urls_are_numbered_in_reading_order():

@@ -154,11 +154,13 @@ def _read(path: str | os.PathLike[str]) -> bytes:
         raise RequestError("URLs are never fetched: pass a path or bytes, or use Image.from_base64 for a data URL")
     try:
         with open(Path(path).expanduser(), "rb", opener=_open_at_once) as file:
-            is_pipe = stat.S_ISFIFO(os.fstat(file.fileno()).st_mode)
-            data = file.read(MAX_IMAGE_BYTES + 1)
+            status = os.fstat(file.fileno())
+            # `read` allocates all that it is asked for, and Windows then commits that memory.
+            size = status.st_size if stat.S_ISREG(status.st_mode) else MAX_IMAGE_BYTES
+            data = file.read(min(size, MAX_IMAGE_BYTES) + 1)
     except (OSError, ValueError, RuntimeError) as error:
         raise RequestError(f"cannot read the image {name[:200]!r}: {getattr(error, 'strerror', error)}") from None
-    if is_pipe and not data:
+    if stat.S_ISFIFO(status.st_mode) and not data:
         raise RequestError(f"cannot read the image {name!r}: it is a pipe that nothing writes to")
     if len(data) > MAX_IMAGE_BYTES:
         raise RequestError(f"the image {name!r} is over the limit of {MAX_IMAGE_BYTES >> 20} MiB")
