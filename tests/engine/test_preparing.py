@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 
 import onelook
 from onelook import Choice, Image
-from onelook.engine import preparing
+from onelook.engine import preparing, scheduler
 from onelook.engine.distinct import DistinctTokens
 from onelook.engine.tree import PrefixTree
 from onelook.prompt.images import Picture
 from onelook.protocol.request import build_request
 from onelook.protocol.wire import parse_request
 from support.engines import PATIENCE, Gate, Pause, held, queue
-from support.requests import ask, choice, image_body, largest_error, noise, text_body
+from support.requests import ask, choice, image_body, largest_error, noise, probabilities, text_body
 from support.servers import wait_until
 
 
@@ -71,6 +71,24 @@ def test_no_round_is_built_on_the_models_thread_or_the_callers(load, monkeypatch
     engine.decide("Menu", {"q": Choice(criteria=[*map(str, range(27))])})
     assert engine.stats().rows_projected == 3
     assert {thread.name for thread in threads} <= {"onelook-prepare", "onelook-prompts"}
+
+
+def test_the_model_goes_on_while_a_request_waits_for_its_logits(load, monkeypatch):
+    """As on a GPU, which is still computing when the model's thread has queued a pass."""
+    engine, downloads, arrived = load(), [], threading.Event()
+    expected = ask(engine, text_body("first"))
+
+    def late_at_first(tensor):
+        downloads.append(tensor)
+        return tensor.numpy if downloads[1:] else lambda: arrived.wait(PATIENCE) and tensor.numpy()
+
+    monkeypatch.setattr(scheduler, "download", late_at_first)
+    first = engine.submit(parse_request(text_body("first")))
+    wait_until(lambda: downloads)
+    assert ask(engine, text_body("second")).answers
+    assert not first.done()
+    arrived.set()
+    assert largest_error(first.result(), probabilities(expected)) < 1e-5
 
 
 def test_large_images_are_decoded_one_at_a_time_and_small_ones_pass_them(load, monkeypatch):
