@@ -213,6 +213,15 @@ def test_reading_a_file_takes_no_more_memory_than_its_size_needs(tmp_path):
     assert peak < 2**20
 
 
+def test_a_file_over_the_limit_is_refused_and_one_at_it_is_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("onelook.protocol.image.MAX_IMAGE_BYTES", len(PNG))
+    (tmp_path / "at.png").write_bytes(PNG)
+    (tmp_path / "over.png").write_bytes(PNG + b"0")
+    assert Image(tmp_path / "at.png").source == PNG
+    with pytest.raises(RequestError, match="over the limit"):
+        Image(tmp_path / "over.png")
+
+
 def test_objects_and_data_urls_are_numbered_in_reading_order():
     request = build_request([URL, {"type": "image", "image": Image(OTHER)}], {"q": CHECK})
     assert (numbered(request.state, request), files(request)) == (["[1]", "[2]"], [PNG, OTHER])
