@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from onelook.ops.batch import NO_SLOT, Batch, Run
-from onelook.ops.cpu import hardware, onednn
+from onelook.ops.cpu import hardware, launch, onednn
 from onelook.ops.cpu.backend import CpuOps
 from onelook.ops.cpu.onednn_int8 import OneDnnInt8Linear
 from onelook.ops.interface import DeltaState, DeltaWeights, KeyValues, Lora, Norm, Rotation
@@ -83,6 +83,7 @@ def test_delta_net(ops, key_size, value_size, taps):
     state = DeltaState(torch.randn(SLOTS, heads, key_size, value_size), torch.randn(SLOTS, taps - 1, channels))
     copy = DeltaState(*(pool.clone() for pool in state))
     inputs = random(ops, sum(LENGTHS), channels + heads * value_size), random(ops, sum(LENGTHS), 2 * heads)
+    launch.workspace(1 << 17).fill(np.nan)  # Other kernels leave anything in the scratch memory.
     assert_close(ops.delta_net(*inputs, weights, state, batch), PLAIN.delta_net(*inputs, weights, copy, batch))
     assert_close(state.recurrent, copy.recurrent)
     assert torch.equal(state.tails, copy.tails)

@@ -85,7 +85,8 @@ def test_a_forest_of_runs(ops, heads, size, final):
 def test_neither_the_cuts_of_a_prompt_nor_the_threads_change_a_bit(ops, threads, monkeypatch):
     queries, cache = 3 * torch.randn(400, 4, 32), KeyValues(*torch.randn(2, 400, 2, 32))
     whole = ops.attend(queries, cache, chain([400]))
-    monkeypatch.setattr(launch.numba, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    assert launch.thread_count() == threads
     assert torch.equal(ops.attend(queries, cache, chain([1, 94, 1, 1, 110, 193])), whole)
 
 

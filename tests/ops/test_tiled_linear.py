@@ -146,7 +146,8 @@ def test_any_number_of_threads_gives_the_same_bits(tile, threads, monkeypatch):
     """Threads race for their tasks. These are the kernels' logical threads, so they can outnumber the cores."""
     parts, x = [weights(1500, 256)], torch.randn(200, 256)
     expected = layer(tile, parts)(x)
-    monkeypatch.setattr(launch.numba, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    assert launch.thread_count() == threads
     assert torch.equal(layer(tile, parts)(x), expected)
 
 

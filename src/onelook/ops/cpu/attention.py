@@ -8,6 +8,7 @@ In int16, a query's own block of keys is still multiplied in float32. Its scales
 and so on how a prompt was cut into passes.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -109,6 +110,7 @@ def attend(
     return out
 
 
+@functools.cache
 def _memory(tile: Tile, layout: BlockLayout, size: int) -> _Memory:
     padded, tiles = 2 * layout.words + SIDE, QUERIES // LANES
     own = np.cumsum([0, padded * LANES, panel_size(tile.right, layout.words), padded * LANES, 3 * LANES]).tolist()

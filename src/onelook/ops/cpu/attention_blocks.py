@@ -8,6 +8,7 @@ Two rescalings keep the rounding error small on trained models, and neither chan
   and a tiny value, and would otherwise round every other weight in its block to nearly nothing.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -52,6 +53,7 @@ class BlockLayout(NamedTuple):
     size: int
 
 
+@functools.cache
 def block_layout(tile: Tile, head_size: int) -> BlockLayout:
     words = words_for(tile.element, head_size)
     keys, key_panel = CHANNEL_SCALES + 2 * words, panel_size(tile.left, words)

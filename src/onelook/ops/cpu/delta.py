@@ -39,7 +39,8 @@ def delta_net(qkvz: Tensor, ba: Tensor, weights: DeltaWeights, state: DeltaState
     padded = -(-key_size // LANES) * LANES
     width = 2 * padded + strips * LANES
     scratch = workspace(strips * padded * LANES + (2 * CHUNK + 2 * taps) * width + 2 * CHUNK)
-    scratch.fill(0)
+    if key_size % LANES or value_size % LANES:
+        scratch.fill(0)
     raw = buffers.tensor(len(qkvz), heads * value_size)
     small = weights.conv, weights.decay_rate, weights.dt_bias, L2_EPS
     _delta_rule(qkvz, ba, *small, *state, batch.starts, batch.slots, strips, work_queue(), scratch, raw)
@@ -140,6 +141,8 @@ def _task(
                 _convolve(ahead(window, t * width), filters, taps, width, own)
                 _normalise(own, padded, eps, 1 / math.sqrt(key_size))
                 _normalise(ahead(own, padded), padded, eps, 1.0)
+            # The last token's sweep reads a next key too, where old bits could be slow subnormals.
+            _clear(ahead(mixed, count * width + padded), padded)
             for t in range(tail):
                 copy_row(ahead(window, (count + t) * width), width, ahead(window, t * width))
 

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
-import numpy as np
 import torch
+from numpy import ndarray
+from torch import Tensor
 
 from onelook.ops.cpu import buffers
 from onelook.ops.cpu.kernel_cache import KernelCache
@@ -41,27 +42,28 @@ def kernel(function: _Function) -> _Function:
     @functools.wraps(function)
     def launch(*arguments: Any) -> None:
         # This runs hundreds of times for each decoded token, so the key is much cheaper than the Numba types are.
-        values = [as_array(x) if issubclass(type(x), torch.Tensor) else x for x in arguments]
-        key = tuple([(x.dtype, x.ndim) if type(x) is np.ndarray else getattr(x, "type_name", type(x)) for x in values])
+        values = [x if type(x) is ndarray or not issubclass(type(x), Tensor) else as_array(x) for x in arguments]
+        key = tuple([(x.dtype, x.ndim) if type(x) is ndarray else getattr(x, "type_name", type(x)) for x in values])
         with _ONE_LAUNCH_AT_A_TIME:
-            if key not in compiled:
+            if (run := compiled.get(key)) is None:
                 dispatcher = numba.njit(parallel=True, **_OPTIONS)(function)
                 dispatcher._cache = KernelCache(f"{function.__module__}.{function.__name__}")
-                compiled[key] = dispatcher.compile(tuple(map(_numba_type, values)))
-            compiled[key](*values)
+                run = compiled[key] = dispatcher.compile(tuple(map(_numba_type, values)))
+            run(*values)
 
     return cast(_Function, launch)
 
 
 def _numba_type(value: Any) -> Any:
     """An array may have any strides."""
-    if isinstance(value, np.ndarray):
+    if isinstance(value, ndarray):
         return numba.types.Array(numba.from_dtype(value.dtype), value.ndim, "A")
     return numba.typeof(value)
 
 
 def thread_count() -> int:
-    return int(numba.get_num_threads())
+    """As many as PyTorch has on this thread. Asking Numba would take two locks for every launch."""
+    return torch.get_num_threads()
 
 
 def workspace(floats: int) -> Array:
@@ -69,6 +71,6 @@ def workspace(floats: int) -> Array:
     return buffers.scratch(thread_count(), floats)
 
 
-def as_array(tensor: torch.Tensor) -> Array:
+def as_array(tensor: Tensor) -> Array:
     """The same memory as a kernel takes it, with BF16 as `int16`."""
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()

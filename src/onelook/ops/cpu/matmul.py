@@ -140,7 +140,8 @@ def _product(
 ) -> None:
     """The results of a range of panels and a range of tiles. They are summed in `scratch` until the last block."""
     (first, end), blocks = tiles, weights.shape[1]
-    whole_end = end - (count - (end - 1) * ROWS <= ROWS // 2)
+    last_tokens = count - (end - 1) * ROWS
+    whole_end = end - (last_tokens <= ROWS // 2)
     prefetch_share = -(-weights.shape[2] // (max(1, whole_end - first) * LINE)) * LINE
     for block in range(blocks):
         depth, is_last = min(tile.element.block, words - block * tile.element.block), block == blocks - 1
@@ -165,7 +166,9 @@ def _product(
                 if writes_out:
                     target, target_row = ahead(row(out, (index * ROWS,)), column), out.strides[0] // 4
                 left, share = row(tokens, (block, index)), ahead(upcoming, (index - first) * prefetch_share)
-                if index >= whole_end:
+                if index >= whole_end and last_tokens == 1:
+                    multiply(tile.single, left, right, depth, source, source_row, target, target_row, upcoming)
+                elif index >= whole_end:
                     multiply(tile.short, left, right, depth, source, source_row, target, target_row, upcoming)
                 elif index == first and end - first < _TILES_THAT_FETCH_A_BLOCK:
                     multiply(tile.fetching_all, left, right, depth, source, source_row, target, target_row, upcoming)

@@ -91,6 +91,13 @@ def quantize_row(
         put(out, words, _quantize_int8(panel, values, padded, out))
 
 
+@inlined
+def skip_row(panel: Panel, place: int, size: int, scratch: Pointer) -> None:
+    """In place of `quantize_row`, for a row whose results nobody reads. Its scale is zero, and its words are stale."""
+    words = _words_for(panel.element, size)
+    put(scratch, words * panel.element.per_word + place * (words + LINE) + words, 0)
+
+
 @routine
 def finish_panel(panel: Panel, size: int, scratch: Pointer, out: Pointer) -> None:
     words = _words_for(panel.element, size)

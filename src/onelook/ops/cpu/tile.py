@@ -44,7 +44,7 @@ ROWS = 8 if LANES == 32 else 6
 """With `LANES`, this fills 16 of AVX-512's 32 registers with sums, 12 of AVX2's 16 and 24 of NEON's 32."""
 
 _LEFT_LINES_AHEAD = 32
-"""A tile that prefetches also fetches its left panels this many cache lines early."""
+"""A whole tile that prefetches also fetches its left panels this many cache lines early."""
 _INTS, _FLOATS = ir.VectorType(I32, REGISTER), ir.VectorType(F32, REGISTER)
 _POINTER, _INDEX = types.CPointer(types.float32), cgutils.intp_t
 
@@ -107,6 +107,11 @@ class Tile(Static):
     def short(self) -> "Tile":
         """For a last tile that is at most half full. In decoding it is the only one, so it does all the fetching."""
         return replace(self.fetching_all, rows=ROWS // 2)
+
+    @cached_property
+    def single(self) -> "Tile":
+        """For a last tile with one token. The fewer instructions a turn has, the more reads of memory overlap."""
+        return replace(self.fetching_all, rows=1)
 
     def __str__(self) -> str:
         return f"{self.element.name} {self.rows}x{self.lanes} tiles" + " with Winograd steps" * ("W" in self.steps)
@@ -231,6 +236,7 @@ class _TileCode:
                 upcoming = builder.gep(self.upcoming, [builder.mul(turns, _INDEX(tile.prefetch * LINE))])
                 for line in range(tile.prefetch):
                     fetch(builder, upcoming, line * LINE, level=1 if tile.fetches_all else 2)
+            if tile.prefetch and tile.rows == ROWS:
                 for place in range(0, turn * ROWS, LINE):
                     fetch(builder, self._lines(word)[0], _LEFT_LINES_AHEAD * LINE + place)
             self._steps(sums, word, tile.steps)

@@ -9,7 +9,7 @@ from numba import prange
 from onelook.ops.cpu.elements import FLOAT32, Element
 from onelook.ops.cpu.elementwise import add_and_measure, copy_row, gelu_row, norm_row, swiglu_row
 from onelook.ops.cpu.launch import Array, Pointer, kernel, routine
-from onelook.ops.cpu.quantize import INT16_LENGTH, finish_panel, quantize_row, scratch_for
+from onelook.ops.cpu.quantize import INT16_LENGTH, finish_panel, quantize_row, scratch_for, skip_row
 from onelook.ops.cpu.simd import LINE, ahead, get, prefetch_far, put, row
 from onelook.ops.cpu.tile import ROWS, Tile, multiply
 from onelook.ops.cpu.transpose import SIDE, transpose
@@ -83,8 +83,9 @@ def _task(
     inverse_norms, quantizing = ahead(means, LINE), ahead(means, 2 * LINE)
     for i in range(SIDE * rank):
         put(sums, i, 0)
-    for i in range(count * _STRIDE, ROWS * _STRIDE):  # Old bits in the spare rows could be slow subnormals.
-        put(rows, i, 0)
+    if rank:  # The LoRA's tile multiplies the spare rows too, where old bits could be slow subnormals.
+        for i in range(count * _STRIDE, ROWS * _STRIDE):
+            put(rows, i, 0)
     if step == ADD_NORM:
         for r in range(count):
             mean, inverse_norm = add_and_measure(x, other, first + r, len(bias) > 0, eps)
@@ -110,7 +111,7 @@ def _task(
                 prefetch_far(panel, i)
             quantize_row(tile.left, r, own, size, own_factors, INT16_LENGTH, quantizing)
         for r in range(count, ROWS):
-            quantize_row(tile.left, r, ahead(rows, r * _STRIDE), size, own_factors, INT16_LENGTH, quantizing)
+            skip_row(tile.left, r, size, quantizing)
         finish_panel(tile.left, size, quantizing, panel)
         for part in range(len(lora_down)):
             own = ahead(sums, part * LINE)
