@@ -112,7 +112,7 @@ def test_a_token_does_not_depend_on_its_neighbours(tile):
 def test_what_was_in_the_scratch_memory_reaches_no_row(tile, monkeypatch):
     """Not even the spare rows of the last tile, where subnormals would slow some CPUs down."""
     lora = Lora(torch.randn(16, 1100), torch.randn(64, 16))
-    linear, x = layer(tile, [weights(64, 1100)], None, {"text": [lora]}), torch.randn(1, 1100)
+    linear, x = layer(tile, [weights(64, 1100)], None, {"text": [lora]}), torch.randn(ROWS - 1, 1100)
     linear.pack()
     launch.workspace(1 << 17).fill(np.nan)
     made = []
