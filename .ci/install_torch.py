@@ -33,9 +33,8 @@ def attempts(cpu_index: bool) -> list[list[str]]:
     return [[f"{tested}+cpu"], [tested, *from_pytorch], [supported, *from_pytorch]]
 
 
-def install(build: str) -> str | None:
-    """Returns what to tell the user if there is no PyTorch to be had."""
-    cpu_index = sys.platform == "linux" and (build == "cpu" or (build == "auto" and not has_nvidia_gpu()))
+def pip_error(cpu_index: bool) -> str | None:
+    """Installs the best release that can be had. Returns pip's last error if there is none."""
     kind = "with CUDA (about 5 GB)" if sys.platform == "linux" and not cpu_index else "without CUDA"
     print(f"Installing PyTorch {kind}", flush=True)
     for arguments in attempts(cpu_index):
@@ -43,13 +42,25 @@ def install(build: str) -> str | None:
         result = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace")
         if result.returncode == 0:
             return None
+    return result.stderr.strip()
+
+
+def install(build: str) -> str | None:
+    """Returns what to tell the user if there is no PyTorch to be had."""
+    cpu_index = sys.platform == "linux" and (build == "cpu" or (build == "auto" and not has_nvidia_gpu()))
+    error = pip_error(cpu_index)
+    if error is not None and cpu_index and build == "auto":
+        print(f"{CPU_INDEX} gave no CPU build. PyPI's runs on a CPU too; TORCH=cpu refuses it.", flush=True)
+        cpu_index, error = False, pip_error(cpu_index=False)
+    if error is None:
+        return None
     machine = f"Python {platform.python_version()} on {platform.platform(terse=True)} ({platform.machine()})"
     problem = (
-        f"{result.stderr.strip()}\n\nerror: no PyTorch could be installed for {machine}. It is built for 64-bit "
+        f"{error}\n\nerror: no PyTorch could be installed for {machine}. It is built for 64-bit "
         "Linux with glibc 2.28 or later, 64-bit Windows, and Macs with Apple silicon, but not for Intel Macs."
     )
     if cpu_index:
-        problem += f" If {CPU_INDEX} cannot be reached, add TORCH=pypi to the make command for PyPI's CUDA build."
+        problem += f" If {CPU_INDEX} cannot be reached, use TORCH=pypi for PyPI's CUDA build."
     return problem
 
 

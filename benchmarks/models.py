@@ -37,7 +37,7 @@ class Model:
         files = sorted((str(file), file.stat().st_mtime_ns) for folder in folders for file in folder.rglob("*.*"))
         return f"{self.name.split()[0].lower()}-{zlib.crc32(repr(files).encode()):08x}"
 
-    def load(self, **options: Any) -> "onelook.Engine":
+    def load(self, **options: Any) -> onelook.Engine:
         return onelook.load(self.base, adapter=self.adapter, **options)
 
 

@@ -6,24 +6,20 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from typing import ParamSpec, TypeVar
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
-def timed(action: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> tuple[float, T]:
+def timed[**P, T](action: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> tuple[float, T]:
     """The seconds that a call takes by the wall clock, and its result."""
     start = time.perf_counter()
     result = action(*arguments, **options)
     return time.perf_counter() - start, result
 
 
-def repeated(action: Callable[[], object], runs: int) -> "Samples":
+def repeated(action: Callable[[], object], runs: int) -> Samples:
     return Samples(timed(action)[0] for _ in range(runs))
 
 
-def in_own_process(action: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
+def in_own_process[**P, T](action: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
     """Call a function in a new process, so that its memory and its threads are gone before the next timing."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(action, *arguments, **options).result()

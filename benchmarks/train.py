@@ -82,7 +82,7 @@ class OurTrainer:
 class PeftTrainer:
     """One whole forward and backward pass for each question, with no dropout and no recomputation."""
 
-    def __init__(self, oracle: "Oracle", adapter: str) -> None:
+    def __init__(self, oracle: Oracle, adapter: str) -> None:
         self.oracle, self.model = oracle, oracle.model(adapter)
         self.matrices = {name: matrix for name, matrix in self.model.named_parameters() if ".lora_" in name}
         for matrix in self.matrices.values():  # PEFT's float32 adapters would slow it down in BF16.

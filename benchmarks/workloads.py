@@ -25,7 +25,7 @@ def find_workloads(names: Sequence[str]) -> list[Workload]:
     return [headline.get(str(path)) or Workload(path.stem, path.read_bytes(), path.parent) for path in paths]
 
 
-def answer(engine: "onelook.Engine", workload: Workload) -> Response:
+def answer(engine: onelook.Engine, workload: Workload) -> Response:
     return engine.submit(workload.request()).result()
 
 

@@ -41,15 +41,23 @@ def as_published(requirement, from_cpu_index):
 
 
 def test_linux_gets_cuda_only_with_a_gpu_or_on_request(machine):
-    assert machine("linux", as_published) == [("torch==2.13.0", True)]
-    assert machine("linux", as_published, gpu=True, build="cpu") == [("torch==2.13.0", True)]
-    assert machine("linux", as_published, gpu=True) == [("torch==2.13.0", False)]
-    assert machine("linux", as_published, build="pypi") == [("torch==2.13.0", False)]
+    assert machine("linux", as_published) == [("torch==2.16.0", True)]
+    assert machine("linux", as_published, gpu=True, build="cpu") == [("torch==2.16.0", True)]
+    assert machine("linux", as_published, gpu=True) == [("torch==2.16.0", False)]
+    assert machine("linux", as_published, build="pypi") == [("torch==2.16.0", False)]
 
 
-def test_without_pytorchs_index_a_mirrors_cpu_build_will_do_but_cuda_is_never_taken_unasked(machine):
-    assert machine("linux", lambda _, from_cpu_index: not from_cpu_index) == [("torch==2.13.0+cpu", False)]
-    assert "TORCH=pypi" in machine("linux", lambda name, from_cpu_index: not (from_cpu_index or "+cpu" in name))
+def test_without_pytorchs_index_a_mirrors_cpu_build_will_do(machine):
+    assert machine("linux", lambda _, from_cpu_index: not from_cpu_index) == [("torch==2.16.0+cpu", False)]
+
+
+def test_without_any_cpu_build_cuda_is_announced_unless_it_was_refused(machine, capsys):
+    def only_pypi(requirement, from_cpu_index):
+        return not (from_cpu_index or "+cpu" in requirement)
+
+    assert machine("linux", only_pypi) == [("torch==2.16.0", False)]
+    assert "with CUDA (about 5 GB)" in capsys.readouterr().out
+    assert "TORCH=pypi" in machine("linux", only_pypi, build="cpu")
 
 
 def test_an_older_mac_gets_an_older_release_and_an_intel_mac_is_told(machine):

@@ -10,14 +10,15 @@ from benchmarks.models import CACHE, Model, made_once
 from benchmarks.peers.building import ROOT, run
 from benchmarks.servers import Server, launch
 
-VERSION = "2026.4.1"
-PACKAGES = "torch==2.13.0", "optimum-intel==2.4.0", f"openvino=={VERSION}", "pillow"
+VERSION = "2026.5.1"
+PACKAGES = "optimum-intel==2.4.1", f"openvino=={VERSION}", "pillow"
 PYTHON = CACHE / "openvino-venv/bin/python"
 
 
 def install() -> None:
     def install_once(marker: Path) -> None:
         run(sys.executable, "-m", "venv", PYTHON.parents[1])
+        run(PYTHON, ROOT / ".ci/install_torch.py", "auto")
         run(PYTHON, "-m", "pip", "install", "--quiet", *PACKAGES)
         run(PYTHON, "-m", "pip", "uninstall", "--quiet", "--yes", "torchvision")  # It breaks a CPU-only PyTorch.
         marker.touch()

@@ -11,7 +11,7 @@ from asyncio import sleep
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from time import monotonic
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import httpx2
 
@@ -27,10 +27,8 @@ RETRY_SECONDS = (0, 0.5, 2, 5)
 """The pause before each new attempt at a request that was lost, for example with a replica that died."""
 _CONNECT_SECONDS = 10
 
-T = TypeVar("T")
 
-
-def connect(url: str = "http://127.0.0.1:8000", api_key: str | None = None, *, patience: float = PATIENCE) -> "Client":
+def connect(url: str = "http://127.0.0.1:8000", api_key: str | None = None, *, patience: float = PATIENCE) -> Client:
     """A client of the `onelook serve` at `url`. Nothing is sent until the first question.
 
     The key defaults to `ONELOOK_API_KEY`. If that lists several, as a server's may, the first is used.
@@ -87,7 +85,7 @@ class Client(Decider):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self, work: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
+    def _start[T](self, work: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
         with self._lock:
             if not self._stop.alive:
                 raise OnelookError("the client is closed")
@@ -95,7 +93,7 @@ class Client(Decider):
                 raise SetupError("a client does not survive a fork: call onelook.connect in each process")
             return asyncio.run_coroutine_threadsafe(self._unless_closed(work), self._loop)
 
-    async def _unless_closed(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def _unless_closed[T](self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """`close` cancels every request. Their callers did not ask for that, and get an ordinary error."""
         try:
             return await work()

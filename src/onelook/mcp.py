@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
@@ -18,8 +18,6 @@ from onelook.protocol.errors import OnelookError, RequestError
 from onelook.protocol.folders import Folders
 from onelook.protocol.image import Image
 from onelook.protocol.request import Attachment, Request, assemble
-
-T = TypeVar("T")
 
 _REPORT_SECONDS = 1.0
 _DESCRIPTION = """\
@@ -41,7 +39,7 @@ class Answers(BaseModel):
     answers: list[Answer] = Field(description="In the order of the questions. A `noul` is the probability of yes.")
 
 
-def create_server(loading: "Future[Decider]", folders: Sequence[Path] = ()) -> MCPServer:
+def create_server(loading: Future[Decider], folders: Sequence[Path] = ()) -> MCPServer:
     """Hosts give a server only seconds to start, so the model may still be `loading`, and calls then wait for it.
 
     Screenshots are opened only inside `folders`. A relative path starts from the first.
@@ -101,7 +99,7 @@ def _request(questions: list[Question], image: Image | None, text: str) -> Reque
     return assemble(text, asked, [Attachment(image, image.reference, ("screenshot",))] if image else [])
 
 
-async def _answer(loading: "Future[Decider]", request: Request, progress: "_Progress") -> Response:
+async def _answer(loading: Future[Decider], request: Request, progress: _Progress) -> Response:
     decider = await progress.until_done(loading, "Loading the model")
     work = decider.submit(request, progress.note)
     try:
@@ -121,7 +119,7 @@ class _Progress:
         """Called on the model's thread."""
         self._done = fraction
 
-    async def until_done(self, future: "Future[T]", message: str) -> T:
+    async def until_done[T](self, future: Future[T], message: str) -> T:
         waiting = asyncio.wrap_future(future)
         while not future.done():
             self._reported = max(self._done, self._reported + 1e-6)  # the protocol requires each report to be larger

@@ -216,7 +216,7 @@ def test_threads_share_an_engine_whose_cache_evicts(load, oracle):
     expected = [oracle.probabilities(body) for body in bodies]
     with ThreadPoolExecutor(8) as threads:
         responses = list(threads.map(lambda body: ask(engine, body), bodies * 5))
-    assert max(map(largest_error, responses, expected * 5)) < 1e-4
+    assert max(map(largest_error, responses, expected * 5, strict=True)) < 1e-4
     assert engine.stats().cache_bytes <= 60_000
 
 

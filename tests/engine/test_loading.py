@@ -1,5 +1,6 @@
 """What `load` makes of its options, and what the engine then tells of itself."""
 
+import annotationlib
 import inspect
 import json
 import shutil
@@ -28,6 +29,15 @@ def test_load_takes_exactly_the_declared_options_and_the_manual_lists_them():
     assert list(inspect.signature(onelook.load).parameters) == names
     manual = (Path(__file__).parents[2] / "docs/python.md").read_text(encoding="utf-8")
     assert [name for name in names if f"| `{name}` |" not in manual] == []
+
+
+@pytest.mark.parametrize("name", onelook.__all__)
+def test_public_annotations_name_nothing_that_only_a_type_checker_imports(name):
+    public = getattr(onelook, name)
+    methods = [method for method in vars(public).values() if inspect.isfunction(method)]
+    for function in [public, *methods]:
+        annotations = annotationlib.get_annotations(function, format=annotationlib.Format.FORWARDREF)
+        assert "ForwardRef" not in repr(annotations), function
 
 
 def test_a_calibration_changes_the_answers_and_the_fingerprint_but_not_the_models(engine, load, calibration):

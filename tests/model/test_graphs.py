@@ -244,7 +244,7 @@ def test_a_result_outlives_the_next_replay(small):
     results = passes(model, [2]), features(model, (2, 2))
     copies = [result.clone() for result in results]
     passes(model, [3]), features(model, (2, 4))
-    assert all(map(torch.equal, results, copies))
+    assert all(map(torch.equal, results, copies, strict=True))
 
 
 def losing_a_launch(work):

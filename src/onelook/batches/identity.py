@@ -36,7 +36,7 @@ class ModelIdentity(BaseModel, frozen=True):
 class RunningModel:
     """The engine or server that is about to answer."""
 
-    def __init__(self, engine: "Engine | Client", orders: int | None) -> None:
+    def __init__(self, engine: Engine | Client, orders: int | None) -> None:
         self._client, self._checked = engine if isinstance(engine, Client) else None, monotonic()
         about = engine.health() if isinstance(engine, Client) else _as_health(engine.info)
         fingerprint, known = _fingerprint(about), about.get("x_known_fingerprints", {})
@@ -69,7 +69,7 @@ class RunningModel:
             raise SetupError(f"the model at {self._client.url} or its settings changed during the run")
         self._checked = monotonic()
 
-    def difference(self, earlier: "ModelIdentity | str") -> str | None:
+    def difference(self, earlier: ModelIdentity | str) -> str | None:
         """Why answers from `earlier` cannot be mixed with this model's, if so. Release 0.1.0 stored only a hash."""
         now = self.identity
         if isinstance(earlier, str):
@@ -98,7 +98,7 @@ def _fingerprint(health: Mapping[str, Any]) -> str:
     return str(health.get("x_fingerprint", health.get("model")))
 
 
-def _as_health(info: "Info") -> dict[str, Any]:
+def _as_health(info: Info) -> dict[str, Any]:
     """What a server would say about this engine."""
     if info.recipe is None:
         from onelook.engine.engine import missing_recipe

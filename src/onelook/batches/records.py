@@ -74,7 +74,7 @@ def read_records(path: Path, source: RequestSource | None = None, *, to_rewrite:
             try:
                 if line.strip():
                     yield _parse(json.loads(line), offset, path, format_1_keys, to_rewrite)
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            except ValueError, LookupError, TypeError, AttributeError, RecursionError:
                 if not _is_torn(line):
                     problem = f"is damaged at line {number}" if offset else "was not written by onelook batch"
                     raise SetupError(f"{path} {problem}, so it is left as it is") from None

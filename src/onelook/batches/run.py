@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
+import onelook
 from onelook.batches import IN_FLIGHT
 from onelook.batches.answer_file import AnswerFile
 from onelook.batches.files import locked
@@ -21,10 +22,6 @@ from onelook.batches.window import Result, answer_in_order
 from onelook.protocol.errors import SetupError
 from onelook.protocol.formats import IMAGE_SUFFIXES
 from onelook.protocol.questions import Question
-
-if TYPE_CHECKING:
-    from onelook.client import Client
-    from onelook.engine.engine import Engine
 
 PathName = str | os.PathLike[str]
 
@@ -49,7 +46,7 @@ class BatchResult:
 
 
 def batch(
-    engine: "Engine | Client",
+    engine: onelook.Engine | onelook.Client,
     source: PathName | Sequence[PathName],
     output: PathName,
     *,
@@ -96,7 +93,9 @@ class BatchRun:
     def __exit__(self, *_: object) -> None:
         self._lock.close()
 
-    def run(self, engine: "Engine | Client", orders: int | None = None, in_flight: int = IN_FLIGHT) -> BatchResult:
+    def run(
+        self, engine: onelook.Engine | onelook.Client, orders: int | None = None, in_flight: int = IN_FLIGHT
+    ) -> BatchResult:
         model, items = RunningModel(engine, orders), self._items
         if self._sheet and self._sheet.adopt_original(model):
             self._answers = AnswerFile(self.answers_path, self._source, for_sheet=True)
@@ -111,7 +110,7 @@ class BatchRun:
         return BatchResult(len(items), reused, failures, self._notes)
 
     def _answer(
-        self, pending: list[int], engine: "Engine | Client", model: RunningModel, in_flight: int
+        self, pending: list[int], engine: onelook.Engine | onelook.Client, model: RunningModel, in_flight: int
     ) -> dict[int, Result]:
         """Returns the errors by index. It succeeds only if the output then answers the input as it is at the end."""
         items, keys = self._items, [item.key for item in self._items]

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import TypeVar
 
 from onelook.batches import IN_FLIGHT
 from onelook.protocol.answers import Response
@@ -11,10 +10,9 @@ from onelook.protocol.errors import ModelError, RequestError
 from onelook.protocol.request import Request
 
 Result = Response | RequestError | ModelError
-Tag = TypeVar("Tag")
 
 
-def answer_in_order(
+def answer_in_order[Tag](
     requests: Iterable[tuple[Tag, Request | RequestError]],
     submit: Callable[[Request], Future[Response]],
     receive: Callable[[Tag, Result], None],

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from playwright import async_api, sync_api
 
@@ -15,16 +15,13 @@ from onelook.protocol.image import Image
 from onelook.protocol.limits import MAX_OPTIONS
 from onelook.protocol.questions import Choice, CuaForm, CuaOption, Noul
 
-T = TypeVar("T")
-LocatorT = TypeVar("LocatorT", sync_api.Locator, async_api.Locator)
-
 _POLL_SECONDS = 0.2
 # A "show password" button turns the field into plain text, which the screenshot would then carry.
 _REVEALED_PASSWORDS = "input[autocomplete*=password]:not([type=password])"
 
 
 @dataclass(frozen=True)
-class Step(Generic[LocatorT]):
+class Step[LocatorT: (sync_api.Locator, async_api.Locator)]:
     """What the model chose. Nothing has been done to the page."""
 
     label: str
@@ -108,7 +105,7 @@ class AsyncLook:
         return await self._page.choose(goal, others, within, timeout, max_pixels)
 
 
-def _finish(coroutine: Coroutine[Any, Any, T]) -> T:
+def _finish[T](coroutine: Coroutine[Any, Any, T]) -> T:
     """With a sync page and a blocking `decide` nothing is ever awaited, so the coroutine ends in its first step."""
     try:
         coroutine.send(None)

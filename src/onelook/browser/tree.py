@@ -33,8 +33,8 @@ class AriaNode:
 
     role: str
     name: str
-    parent: "AriaNode | None"
-    children: list["AriaNode"] = field(default_factory=list)
+    parent: AriaNode | None
+    children: list[AriaNode] = field(default_factory=list)
     ref: str | None = None
     """Playwright's handle on the element. One that is not drawn, or ignores the pointer, has none."""
     box: dict[str, float] | None = None
@@ -42,7 +42,7 @@ class AriaNode:
     enabled: bool = True
     looks_clickable: bool = False
 
-    def walk(self, into_frames: bool = True) -> Iterator["AriaNode"]:
+    def walk(self, into_frames: bool = True) -> Iterator[AriaNode]:
         """This node and those under it, in reading order."""
         stack = [self]
         while stack:
@@ -50,7 +50,7 @@ class AriaNode:
             if into_frames or node.role != "iframe" or node is self:
                 stack += reversed(node.children)
 
-    def ancestors(self) -> Iterator["AriaNode"]:
+    def ancestors(self) -> Iterator[AriaNode]:
         node = self
         while node.parent:
             yield (node := node.parent)

@@ -72,7 +72,7 @@ def render_chat(template: str, messages: Sequence[Mapping[str, Any]], think: boo
 
 
 @lru_cache(maxsize=8)
-def _compiled(template: str) -> "Template":
+def _compiled(template: str) -> Template:
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     sandbox = ImmutableSandboxedEnvironment(

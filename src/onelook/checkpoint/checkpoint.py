@@ -47,7 +47,7 @@ class Checkpoint:
     def tokenizer_folder(self) -> Path:
         return self._text.vocabulary.folder
 
-    def tokenizer(self) -> "Tokenizer":
+    def tokenizer(self) -> Tokenizer:
         """A fresh tokenizer, which the caller may change. It has all added tokens, and never truncates or pads."""
         return self._text.vocabulary.tokenizer()
 

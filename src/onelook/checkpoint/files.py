@@ -7,7 +7,7 @@ import reprlib
 from collections import Counter
 from functools import cache
 from pathlib import Path, PureWindowsPath
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -16,7 +16,6 @@ from onelook.protocol.errors import CheckpointError
 
 MAX_TEXT_BYTES = 100_000_000
 """The safetensors format's limit on a header. It suits the other text files too: a tokenizer takes about 20 MB."""
-T = TypeVar("T")
 
 
 def file_in(folder: Path, name: str) -> Path:
@@ -96,7 +95,7 @@ def _validator(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
-def typed(kind: type[T], value: object, where: object, *inside: str) -> T:
+def typed[T](kind: type[T], value: object, where: object, *inside: str) -> T:
     """Check `value` against the annotations of `kind`, naming each field at fault. `inside` is the path to `value`."""
     try:
         return cast(T, _validator(cast(type, kind)).validate_python(value))

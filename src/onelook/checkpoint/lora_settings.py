@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import Field, StrictBool
 
@@ -19,7 +19,6 @@ MERGE = "merge the adapter into its base with PEFT, and load the result"
 UNTIE_AND_MERGE = f"give a tied base its own copy of lm_head (tie_word_embeddings false), {MERGE}"
 _CHANGE_TABLES = ("modules_to_save", "trainable_token_indices")
 _Alpha = Annotated[float, Field(strict=True, allow_inf_nan=False)]
-T = TypeVar("T")
 
 # These settings describe the adapter or matter only in training. Any setting that is not here, is not computed and is
 # switched on gets refused, so that a newer PEFT's variants cannot pass for plain LoRA.
@@ -97,7 +96,7 @@ def _unsupported(raw: dict[str, Any]) -> Iterator[str]:
             yield f"{name} is {value!r}: {reason}; {UNTIE_AND_MERGE if name in _CHANGE_TABLES else MERGE}"
 
 
-def _listed(value: T | list[T] | None) -> list[T]:
+def _listed[T](value: T | list[T] | None) -> list[T]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
@@ -108,5 +107,5 @@ def _selects(choice: str | list[str], module: str) -> bool:
     return any(f".{module}".endswith(f".{ending}") for ending in choice)
 
 
-def _first_match(patterns: Mapping[str, T], module: str, default: T) -> T:
+def _first_match[T](patterns: Mapping[str, T], module: str, default: T) -> T:
     return next((value for key, value in patterns.items() if re.fullmatch(rf"(?:.*\.)?(?:{key})", module)), default)

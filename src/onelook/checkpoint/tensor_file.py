@@ -80,7 +80,7 @@ class TensorView:
     _start: int = field(repr=False)
     file: MappedFile = field(repr=False)
 
-    def tensor(self) -> "torch.Tensor":
+    def tensor(self) -> torch.Tensor:
         """The values in their stored type. The tensor keeps the map alive; only an unaligned one is copied."""
         import torch
 
@@ -105,7 +105,7 @@ class TensorView:
             digest.update(chunk)
         return digest.hexdigest()
 
-    def is_copy_of(self, original: "TensorView") -> bool:
+    def is_copy_of(self, original: TensorView) -> bool:
         """Whether it holds the same values, which may have been converted to another float type."""
         if self.shape != original.shape or not {self.dtype, original.dtype} <= FLOAT_TYPES.keys():
             return False

@@ -54,7 +54,7 @@ class Vocabulary:
     settings: _TokenizerSettings
     config: Config
 
-    def tokenizer(self) -> "Tokenizer":
+    def tokenizer(self) -> Tokenizer:
         from tokenizers import AddedToken, Tokenizer
 
         try:
@@ -68,7 +68,7 @@ class Vocabulary:
         refuse(self.folder / _TOKENIZER, self._misfits(tokenizer))
         return tokenizer
 
-    def differences(self, other: "Vocabulary") -> set[str]:
+    def differences(self, other: Vocabulary) -> set[str]:
         """The stages of encoding in which two tokenizers differ. Saving one again changes its bytes but no stage."""
         if self == other:
             return set()
@@ -80,7 +80,7 @@ class Vocabulary:
         added = self.settings.added_tokens_decoder or self.tokenizer().get_added_tokens_decoder()
         return {number for number, token in added.items() if token.content in ends}
 
-    def _misfits(self, tokenizer: "Tokenizer") -> list[str]:
+    def _misfits(self, tokenizer: Tokenizer) -> list[str]:
         config = self.config
         wanted = [(token.content, number, _SETTINGS) for number, token in self.settings.added_tokens_decoder.items()]
         marks = {

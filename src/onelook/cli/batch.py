@@ -58,7 +58,7 @@ def batch(
     say(printable(f"{result.count:,} {noun} {'are' if result.count > 1 else 'is'} answered in {output}."))
 
 
-def _questions(file: Path | None, asks: list[str], options: list[str], levels: list[str]) -> "Questions | None":
+def _questions(file: Path | None, asks: list[str], options: list[str], levels: list[str]) -> Questions | None:
     from onelook.batches.screenshots import read_questions
 
     if not (asks or options or levels):

@@ -39,7 +39,7 @@ class ModelAccess:
     in_flight: int
 
     @contextmanager
-    def open(self) -> Iterator["Engine | Client"]:
+    def open(self) -> Iterator[Engine | Client]:
         if self.url is None:
             with self.options.load() as engine:
                 yield engine
@@ -47,7 +47,7 @@ class ModelAccess:
             with connect(self.options, self.url, self.api_key) as (client, _):
                 yield client
 
-    def examples(self, labels: Path, answers: Path | None, allowed: list[Path], unlabelled_too: bool) -> "Examples":
+    def examples(self, labels: Path, answers: Path | None, allowed: list[Path], unlabelled_too: bool) -> Examples:
         """Stored answers if there are any, under `--calibration` if it is set. Otherwise the model is asked."""
         from onelook.measure.examples import Asker, has_stored_answers, read_answered
         from onelook.measure.recalibration import recalibrated

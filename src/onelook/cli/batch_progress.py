@@ -23,7 +23,7 @@ class FailureLog:
     def __init__(self) -> None:
         self._count = 0
 
-    def add(self, failure: "Failure") -> None:
+    def add(self, failure: Failure) -> None:
         self._count += 1
         if self._count <= _FAILURES_SHOWN:
             say(printable(str(failure)))
@@ -31,7 +31,7 @@ class FailureLog:
             say("There are more failures; they are only counted from here on.")
 
 
-def show_remarks(notes: Sequence[str], failures: Sequence["Failure"]) -> None:
+def show_remarks(notes: Sequence[str], failures: Sequence[Failure]) -> None:
     for note in notes:
         say(printable(note))
     log = FailureLog()
@@ -40,7 +40,7 @@ def show_remarks(notes: Sequence[str], failures: Sequence["Failure"]) -> None:
 
 
 @contextmanager
-def showing_progress(title: str = "Answering") -> Iterator["Callbacks"]:
+def showing_progress(title: str = "Answering") -> Iterator[Callbacks]:
     """A terminal gets a bar once the work has begun, and a log gets a line now and then."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress

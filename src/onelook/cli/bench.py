@@ -64,7 +64,7 @@ def bench(
         raise ModelError(f"the two paths disagree on {', '.join(failed)} (the tolerance is {allowed:g})")
 
 
-def _read(files: list[str], allowed: list[Path]) -> list["Workload"]:
+def _read(files: list[str], allowed: list[Path]) -> list[Workload]:
     """Every file is checked before a model loads."""
     from onelook.measure.workloads import Workload
 
@@ -87,7 +87,7 @@ def _progress_bar(total: int) -> Iterator[Callable[[], None]]:
         yield lambda: bar.update(task, advance=1, refresh=True)
 
 
-def _show(report: "BenchReport") -> None:
+def _show(report: BenchReport) -> None:
     for result in report.workloads:
         print(printable(result.name))
         for path, timing in result.timings.items():

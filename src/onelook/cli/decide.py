@@ -87,7 +87,7 @@ def decide(
                 show_response(response, request.questions, heading=name if len(requests) > 1 else "")
 
 
-def _from_flags(paths: list[str], region: str | None, state: str | None, questions: dict[str, Any]) -> "Request":
+def _from_flags(paths: list[str], region: str | None, state: str | None, questions: dict[str, Any]) -> Request:
     from onelook.protocol.content import to_json_values
     from onelook.protocol.image import Image
     from onelook.protocol.request import Attachment, assemble
@@ -114,7 +114,7 @@ def _parse_region(text: str) -> list[float]:
         raise SetupError(f"--region takes left,top,right,bottom in pixels, such as 0,0,640,400, not {text!r}") from None
 
 
-def _check_images(requests: list[tuple[str, "Request"]]) -> None:
+def _check_images(requests: list[tuple[str, Request]]) -> None:
     """A damaged image should not be found only after gigabytes of weights have been fetched."""
     from onelook.protocol.decoding import decode
     from onelook.protocol.schema import at
@@ -126,7 +126,7 @@ def _check_images(requests: list[tuple[str, "Request"]]) -> None:
 
 
 @contextmanager
-def _decider(options: ModelOptions, url: str | None, api_key: str | None) -> Iterator["Decider"]:
+def _decider(options: ModelOptions, url: str | None, api_key: str | None) -> Iterator[Decider]:
     if url is None:
         with options.load(warm_up=False) as engine:
             yield engine

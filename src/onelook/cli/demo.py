@@ -65,7 +65,7 @@ def _explaining_delay() -> Iterator[None]:
         timer.cancel()
 
 
-def _show(response: "Response", screen: "Screen") -> None:
+def _show(response: Response, screen: Screen) -> None:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text

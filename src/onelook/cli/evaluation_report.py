@@ -132,10 +132,12 @@ def _confusion(table: dict[str, dict[str, int]]) -> list[str]:
     rows = [["", *(name[:16] for name in names)]]
     rows += [[label[:30], *(f"{row.get(answer, 0):,}" for answer in names)] for label, row in table.items() if row]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["    " + "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    return [
+        "    " + "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=True)]) for row in rows
+    ]
 
 
-def _mistakes(evaluation: Evaluation, describe: "_Describer") -> list[str]:
+def _mistakes(evaluation: Evaluation, describe: _Describer) -> list[str]:
     lines = [
         f"  {each.confidence:.3f}  {describe.place(each)}: {describe.outcomes(each, [each.answer])}"
         + describe.label(each)

@@ -34,7 +34,7 @@ def mcp(
     create_server(loading, allow_folder or []).run("stdio")
 
 
-def _load(options: ModelOptions, loading: "Future[Decider]") -> None:
+def _load(options: ModelOptions, loading: Future[Decider]) -> None:
     """A failure becomes the answer to every call, where the user sees it. Few hosts show a server's stderr."""
     try:
         loading.set_result(options.load())

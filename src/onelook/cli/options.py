@@ -76,7 +76,7 @@ class ModelOptions(LoadOptions):
         """The arguments of `onelook.load` that differ from its defaults."""
         return {name: getattr(self, name) for name, field in _FIELDS.items() if getattr(self, name) != field.default}
 
-    def load(self, say: Callable[[str], None] = say, **more: Any) -> "Engine":
+    def load(self, say: Callable[[str], None] = say, **more: Any) -> Engine:
         """Load the model, and say on stderr which weights, device and precision answer."""
         import_engine()
         engine = onelook.load(**self.arguments() | more)

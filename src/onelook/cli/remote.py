@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def connect(options: ModelOptions, url: str, api_key: str | None) -> Iterator[tuple["Client", dict[str, Any]]]:
+def connect(options: ModelOptions, url: str, api_key: str | None) -> Iterator[tuple[Client, dict[str, Any]]]:
     """A client and its server's health. It says on stderr which model answers."""
     from onelook.client import Client
 

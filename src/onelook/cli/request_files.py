@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from onelook.protocol.request import Request
 
 
-def read_requests(files: list[str], allowed: Sequence[Path] = ()) -> list[tuple[str, "Request"]]:
+def read_requests(files: list[str], allowed: Sequence[Path] = ()) -> list[tuple[str, Request]]:
     """Every file's name and request, all checked before a model loads. `-` is standard input."""
     from onelook.protocol.wire import parse_request
 

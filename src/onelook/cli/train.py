@@ -63,7 +63,7 @@ def train(
     print(printable(f"Kept epoch {best} in {out}. Use it with --adapter {out}"))
 
 
-def _advice(scores: list["HeldOutScore"], settings: Settings) -> str:
+def _advice(scores: list[HeldOutScore], settings: Settings) -> str:
     before, last = scores[0], scores[-1]
     if before.right == before.questions:
         return "The model already answers all of them rightly: label screens that it gets wrong."
@@ -86,7 +86,7 @@ class _TerminalReporter:
             shown.progress(done, total)
             yield lambda: shown.progress(next(counts), total)
 
-    def score(self, epoch: int, score: "HeldOutScore") -> None:
+    def score(self, epoch: int, score: HeldOutScore) -> None:
         when = f"Epoch {epoch}" if epoch else "Before"
         right = f"{score.right / score.questions:6.1%} right ({score.right:,} of {score.questions:,} held out)"
         print(f"{when:<9}{right}, log loss {score.log_loss:.3f}", flush=True)

@@ -45,7 +45,7 @@ class Screen:
     """From 0, not started, to 3, done."""
 
     @classmethod
-    def random(cls, seed: int) -> "Screen":
+    def random(cls, seed: int) -> Screen:
         rng = Random(f"facts {seed}")
         dark, dialog, switch, checkbox = (rng.random() < share for share in (0.5, 0.4, 0.55, 0.55))
         return cls(seed, dark, rng.choice([*BANNERS, None]), dialog, switch, checkbox, rng.randrange(4))

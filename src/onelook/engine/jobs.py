@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, InvalidStateError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from onelook.checkpoint import AdapterKey
 from onelook.engine.threads import EngineFuture
@@ -19,7 +19,6 @@ from onelook.protocol.chat import Chat
 from onelook.protocol.errors import ModelError, OnelookError
 from onelook.protocol.request import Request
 
-T = TypeVar("T")
 _log = logging.getLogger("onelook")
 
 
@@ -44,7 +43,7 @@ class ModelStats:
 
 
 @contextmanager
-def timed(stage: str, jobs: Iterable["Job[Any]"]) -> Iterator[None]:
+def timed(stage: str, jobs: Iterable[Job[Any]]) -> Iterator[None]:
     start = time.perf_counter()
     yield
     for job in jobs:
@@ -55,7 +54,7 @@ ReadLogits = Callable[[], list[Logits]]
 """Returns the logits of each of a job's prompts. It waits for a GPU that is still computing them."""
 
 
-class Opened(NamedTuple, Generic[T]):
+class Opened[T](NamedTuple):
     """What the first step of preparing finds out. The pictures' sizes are known, but they are not decoded yet."""
 
     adapter: AdapterKey | None
@@ -63,7 +62,7 @@ class Opened(NamedTuple, Generic[T]):
     plan: Plan[T]
 
 
-class Job(Generic[T]):
+class Job[T]:
     """One request on its way through the engine.
 
     A job goes back and forth between the preparing threads and the model's thread, and any thread may end it.

@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ParamSpec
+from typing import Any
 
 import torch
 
@@ -36,7 +36,6 @@ from onelook.protocol.calibration import Calibration
 from onelook.protocol.errors import SetupError
 from onelook.protocol.limits import MAX_PROMPT_TOKENS
 
-P = ParamSpec("P")
 Loader = Callable[[LoadOptions], Engine]
 
 CACHE_SIZE = 512 * 2**20
@@ -56,7 +55,7 @@ _MOST_RESERVED_BYTES, _MOST_RESERVED_SLOTS, _MOST_RESERVED_ROWS = 2**31, 2**16, 
 """Bounds on the room that the pools set aside for the cache at the start. A larger cache makes them grow later."""
 
 
-def _taking_options(options: Callable[P, LoadOptions]) -> Callable[[Loader], Callable[P, Engine]]:
+def _taking_options[**P](options: Callable[P, LoadOptions]) -> Callable[[Loader], Callable[P, Engine]]:
     """Gives a function of `LoadOptions` their fields as its arguments, for editors and type checkers too."""
 
     def decorate(loader: Loader) -> Callable[P, Engine]:

@@ -4,15 +4,12 @@
 
 from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
-from typing import TypeVar
 
 from onelook.protocol.errors import SetupError
 from onelook.protocol.limits import DEFAULT_MAX_PIXELS, MAX_PROMPT_TOKENS, MAX_REQUEST_TOKENS
 
-T = TypeVar("T")
 
-
-def _option(default: T, help: str, least: int | None = None) -> T:
+def _option[T](default: T, help: str, least: int | None = None) -> T:
     """`least` is the smallest value of an option that is a whole number."""
     return field(default=default, metadata={"help": help, "least": least})
 

@@ -93,7 +93,7 @@ class Preparer:
             self._quick.put(job, steps)
         yield from work[-1]  # an image if there is one, since it takes longest and should not wait for a thread
 
-    def _first_round(self, job: Job[Any], parts: "_Countdown") -> Steps:
+    def _first_round(self, job: Job[Any], parts: _Countdown) -> Steps:
         with timed("prompt", [job]):
             asked = next(job.plan)
         assert isinstance(asked, Ask | Prefill)
@@ -116,7 +116,7 @@ class Preparer:
         yield from self._build(job, asked.prompts)
         self._hand_over(job)
 
-    def _decode(self, job: Job[Any], images: Sequence[tuple[Location, Picture]], parts: "_Countdown") -> Steps:
+    def _decode(self, job: Job[Any], images: Sequence[tuple[Location, Picture]], parts: _Countdown) -> Steps:
         for number, (loc, picture) in enumerate(images):
             if number:
                 yield
@@ -152,7 +152,7 @@ class Preparer:
 class _Pool:
     """Threads that take work from one queue. Work that outlasts its turn goes to the back of `overflow`'s queue."""
 
-    def __init__(self, name: str, threads: int, torch_threads: int, overflow: "_Pool | None" = None) -> None:
+    def __init__(self, name: str, threads: int, torch_threads: int, overflow: _Pool | None = None) -> None:
         self._queue: SimpleQueue[tuple[Job[Any], Steps] | None] = SimpleQueue()
         self._overflow = overflow or self
         started = threading.Barrier(threads + 1)

@@ -4,11 +4,9 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
 
 from onelook.protocol.errors import OnelookError, SetupError
 
-T = TypeVar("T")
 _processes_with_engines: set[int] = set()
 
 
@@ -38,7 +36,7 @@ def check_not_forked() -> None:
         )
 
 
-class EngineFuture(Future[T]):
+class EngineFuture[T](Future[T]):
     """A future that can be cancelled until it has its result, and whose callbacks may use the engine."""
 
     def __init__(self) -> None:
@@ -74,7 +72,7 @@ class EngineFuture(Future[T]):
             self._callbacks.set_result(None)
 
 
-def _announce_cancellation(future: Future[T]) -> None:
+def _announce_cancellation[T](future: Future[T]) -> None:
     assert isinstance(future, EngineFuture)
     if future.cancelled():
         if on_cancel := future.on_cancel:

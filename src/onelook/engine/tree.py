@@ -55,7 +55,7 @@ def positions_of(prompt: Prompt, generated: int = 0) -> Indexes:
 class Node:
     """A run of tokens, of which the first `done` are computed."""
 
-    parent: "Node | None"
+    parent: Node | None
     start: int
     """The index of its first token in the prompt."""
     ids: Indexes
@@ -64,7 +64,7 @@ class Node:
     positions: Indexes
     images: list[tuple[int, VisionPass]] = field(default_factory=list)
     """The images among its uncomputed tokens, each paired with the index of its first token in the prompt."""
-    children: dict[int, list["Node"]] = field(default_factory=dict)
+    children: dict[int, list[Node]] = field(default_factory=dict)
     """Its children, by their first key. Several share a key if one was computed past the point where they part."""
     done: int = 0
     rows: Indexes = field(default_factory=lambda: _NONE)
@@ -90,14 +90,14 @@ class Node:
         """How many of its tokens are still to be computed."""
         return len(self.keys) - self.done
 
-    def path(self) -> Iterator["Node"]:
+    def path(self) -> Iterator[Node]:
         """This node and its ancestors, without the root."""
         node = self
         while node.parent is not None:
             yield node
             node = node.parent
 
-    def offspring(self) -> Iterator["Node"]:
+    def offspring(self) -> Iterator[Node]:
         return (child for siblings in self.children.values() for child in siblings)
 
     def trim_images(self) -> None:

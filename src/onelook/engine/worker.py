@@ -6,7 +6,7 @@ from concurrent.futures import InvalidStateError
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -20,11 +20,8 @@ from onelook.prompt.images import Picture
 from onelook.prompt.prompts import Decode
 from onelook.protocol.errors import OnelookError
 
-T = TypeVar("T")
-StepT = TypeVar("StepT")
 
-
-class Runner(Protocol[StepT]):
+class Runner[StepT](Protocol):
     """Computes jobs' prompts: `Scheduler`, or `PlainRunner` on the plain path. Only the model's thread calls it."""
 
     model: Model
@@ -91,13 +88,13 @@ class Worker:
         # Python first waits for the host's threads, and then runs this: a thread must not be killed inside a kernel.
         atexit.register(self.close)
 
-    def submit(self, job: Job[T]) -> EngineFuture[T]:
+    def submit[T](self, job: Job[T]) -> EngineFuture[T]:
         job.on_end = self._job_ended
         self.admission.enter(job)
         self._preparer.start(job)
         return job.future
 
-    def call(self, task: Callable[[], T]) -> EngineFuture[T]:
+    def call[T](self, task: Callable[[], T]) -> EngineFuture[T]:
         """Run a task on the model's thread, between two steps."""
         future: EngineFuture[T] = EngineFuture()
         self._inbox.put(_Call(task, future))

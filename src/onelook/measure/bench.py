@@ -104,7 +104,7 @@ class BenchReport:
     screenshot_cached: bool
     workloads: Sequence[WorkloadResult]
     peak_memory_bytes: Mapping[str, int]
-    engines: Mapping[str, "Info"]
+    engines: Mapping[str, Info]
     environment: Mapping[str, Any]
 
     def summary(self) -> dict[str, Any]:
@@ -123,7 +123,7 @@ def plain_dtype(dtype: str) -> str:
     return "float32" if dtype.startswith("int") else dtype
 
 
-def warm_up(engine: "Engine", with_image: bool) -> None:
+def warm_up(engine: Engine, with_image: bool) -> None:
     """Answer one small request, since a process's first pays for things that no later one does."""
     _answer(engine, warm_up_workload(with_image).request())
 
@@ -212,7 +212,7 @@ def blaming(name: str) -> Iterator[None]:
         raise RequestError(f"{name}: {error}") from None
 
 
-def _answer(engine: "Engine", request: Request) -> Response:
+def _answer(engine: Engine, request: Request) -> Response:
     future = engine.submit(request)
     try:
         return future.result()

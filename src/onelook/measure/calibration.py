@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+import onelook
 from onelook.batches.files import check_folder, replacing
 from onelook.batches.items import Failure
 from onelook.batches.run import PathName
@@ -21,10 +21,6 @@ from onelook.measure.scaling import AnswerScores
 from onelook.protocol.calibration import Calibration, FittedModel, QuestionBiases, question_key
 from onelook.protocol.errors import SetupError
 from onelook.protocol.questions import Question, parse_question
-
-if TYPE_CHECKING:
-    from onelook.client import Client
-    from onelook.engine.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,7 @@ def calibrate(
     labels: PathName,
     answers: PathName | None = None,
     *,
-    engine: "Engine | Client | None" = None,
+    engine: onelook.Engine | onelook.Client | None = None,
     allowed: Sequence[PathName] = (),
 ) -> CalibrationFit:
     """What `onelook calibrate` does, short of saving. The arguments are those of `evaluate`."""
@@ -79,7 +75,7 @@ def check_output(path: Path) -> None:
         return
     try:
         is_calibration = "temperatures" in dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         is_calibration = False
     if not is_calibration:
         raise SetupError(f"{path} is not a calibration, so it is left as it is: name another file")

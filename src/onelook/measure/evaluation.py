@@ -4,10 +4,11 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+import onelook
 from onelook.batches.items import Failure
 from onelook.batches.labels import outcome_names
 from onelook.batches.run import PathName
@@ -20,10 +21,6 @@ from onelook.measure.threshold import Threshold, check_target, find_threshold
 from onelook.protocol.answers import NoulAnswer
 from onelook.protocol.calibration import Calibration
 from onelook.protocol.outcomes import Outcome, likeliest, outcomes
-
-if TYPE_CHECKING:
-    from onelook.client import Client
-    from onelook.engine.engine import Engine
 
 THRESHOLDS = (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999)
 MISTAKES = 10
@@ -79,7 +76,7 @@ def evaluate(
     labels: PathName,
     answers: PathName | None = None,
     *,
-    engine: "Engine | Client | None" = None,
+    engine: onelook.Engine | onelook.Client | None = None,
     target: float | None = None,
     calibration: PathName | Calibration | None = None,
     mistakes: int = MISTAKES,

@@ -33,7 +33,7 @@ def read_examples(path: Path, allowed: Sequence[Path] = ()) -> Examples:
 
 
 def load_examples(
-    labels: PathName, answers: PathName | None, engine: "Engine | Client | None", allowed: Sequence[PathName]
+    labels: PathName, answers: PathName | None, engine: Engine | Client | None, allowed: Sequence[PathName]
 ) -> Examples:
     """Examples with their stored answers or, with an `engine`, with new ones."""
     path, folders = Path(labels), [*map(Path, allowed)]
@@ -114,7 +114,7 @@ class Asker:
 
     def ask(
         self,
-        engine: "Engine | Client",
+        engine: Engine | Client,
         orders: int | None = None,
         in_flight: int = IN_FLIGHT,
         callbacks: Callbacks | None = None,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from onelook.protocol.answers import Response
 from onelook.protocol.outcomes import distribution
@@ -14,8 +14,7 @@ SLACK = 0.01
 CLEAR_MARGIN = 0.05
 """A choice that leads by this much in the reference must not change. A closer one may go either way."""
 
-Key = TypeVar("Key", bound=Hashable)
-Answers = Mapping[Key, Sequence[float]]
+type Answers[Key: Hashable] = Mapping[Key, Sequence[float]]
 """The probabilities of each question, in the order of its options."""
 
 
@@ -28,13 +27,15 @@ class Agreement(NamedTuple):
     passed: bool
 
 
-def compare_answers(ours: Answers[Key], exact: Answers[Key], allowed: float) -> Agreement:
+def compare_answers[Key: Hashable](ours: Answers[Key], exact: Answers[Key], allowed: float) -> Agreement:
     error = largest_error(ours, exact)
     flips = sum(_margin(theirs) >= CLEAR_MARGIN and _top(ours[key]) != _top(theirs) for key, theirs in exact.items())
     return Agreement(error, allowed, flips, is_within(error, allowed) and not flips)
 
 
-def check_gate(ours: Answers[Key], float32: Answers[Key], bfloat16: Answers[Key] | None = None) -> Agreement:
+def check_gate[Key: Hashable](
+    ours: Answers[Key], float32: Answers[Key], bfloat16: Answers[Key] | None = None
+) -> Agreement:
     """The accuracy gate, given the answers of Transformers + PEFT. Without `bfloat16`, ours must match float32's."""
     return compare_answers(ours, float32, allowance(None if bfloat16 is None else largest_error(bfloat16, float32)))
 
@@ -49,7 +50,7 @@ def is_within(error: float, allowed: float) -> bool:
     return error <= allowed < math.inf
 
 
-def largest_error(ours: Answers[Key], exact: Answers[Key]) -> float:
+def largest_error[Key: Hashable](ours: Answers[Key], exact: Answers[Key]) -> float:
     """NaN counts as an infinite error, since `max` would pass over it."""
     if not exact or ours.keys() != exact.keys():
         raise ValueError("both sides must answer the same questions, and at least one")

@@ -42,7 +42,7 @@ def save_plot(evaluation: Evaluation, path: PathName) -> None:
     figure.savefig(path)
 
 
-def _reliability(axes: "Axes", evaluation: Evaluation) -> None:
+def _reliability(axes: Axes, evaluation: Evaluation) -> None:
     title = f"Reliability: calibration error {evaluation.calibration_error:.1%}"
     axes.set(title=title, xlabel="Probability of the answer, in bins labelled with their sizes")
     axes.plot([0, 1], [0, 1], color="grey", linestyle="--", label="Calibrated")
@@ -50,7 +50,7 @@ def _reliability(axes: "Axes", evaluation: Evaluation) -> None:
     _points(axes, [(each.probability, each.accuracy, f"{each.accuracy.count:,}") for each in evaluation.reliability])
 
 
-def _coverage(axes: "Axes", evaluation: Evaluation) -> None:
+def _coverage(axes: Axes, evaluation: Evaluation) -> None:
     axes.set(title="Accuracy against coverage", xlabel="Share of answers acted on, labelled with confidence thresholds")
     points, last_labelled = [], 2.0
     for point in evaluation.by_confidence:
@@ -61,7 +61,7 @@ def _coverage(axes: "Axes", evaluation: Evaluation) -> None:
     _points(axes, points, "o-")
 
 
-def _points(axes: "Axes", points: Sequence[tuple[float, Accuracy, str]], style: str = "o") -> None:
+def _points(axes: Axes, points: Sequence[tuple[float, Accuracy, str]], style: str = "o") -> None:
     across, accuracies, _ = zip(*points, strict=True)
     bars = [[each.value - each.low for each in accuracies], [each.high - each.value for each in accuracies]]
     axes.errorbar(across, [each.value for each in accuracies], bars, fmt=style, capsize=3)

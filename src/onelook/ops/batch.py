@@ -3,14 +3,13 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Indexes = NDArray[np.int64]
 NO_SLOT = -1
-T = TypeVar("T")
 
 
 class Run(NamedTuple):
@@ -34,7 +33,7 @@ class Batch:
 
     runs: tuple[Run, ...]
 
-    def layout(self, make: Callable[..., T], *arguments: Hashable) -> T:
+    def layout[T](self, make: Callable[..., T], *arguments: Hashable) -> T:
         """`make(self, *arguments)`, computed once for all the layers of a pass."""
         key = make, arguments
         if key not in self._layouts:
@@ -76,6 +75,6 @@ class Batch:
         return self.starts[1:][[run.output for run in self.runs]] - 1
 
     @cached_property
-    def final(self) -> "Batch":
+    def final(self) -> Batch:
         """The output tokens alone: all that the last layer has to attend from."""
         return Batch(tuple(run._replace(length=1) for run in self.runs if run.output))

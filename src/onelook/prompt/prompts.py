@@ -4,7 +4,7 @@ import copy
 import enum
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -87,8 +87,7 @@ class Decode:
 
 
 PlanStep = Ask | Prefill | Decode
-Result = TypeVar("Result")
-Plan = Generator[PlanStep, list[Logits], Result]
+type Plan[Result] = Generator[PlanStep, list[Logits], Result]
 """A request's work. It yields a step, is sent one row of logits for each prompt or token, and returns its result."""
 
 

@@ -112,13 +112,13 @@ def _opened(image: Image) -> Iterator[PIL.Image.Image]:
                 _check_area(*source.size)
                 source.load()
                 yield source
-    except (RequestError, MemoryError):
+    except RequestError, MemoryError:
         raise
     except PIL.UnidentifiedImageError:
         if isinstance(source, bytes) and (name := format_of(source)):
             raise RequestError(f"the image is damaged: it begins as {name}, but its header cannot be read") from None
         raise RequestError("not a PNG, JPEG, WebP, GIF, BMP, TIFF or AVIF image") from None
-    except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
+    except PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning:
         raise RequestError(f"the image is {_TOO_LARGE}") from None
     except Exception as error:  # Pillow's decoders raise many kinds on a damaged file
         raise RequestError(f"the image is damaged: {error}") from None

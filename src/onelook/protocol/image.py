@@ -41,7 +41,7 @@ class Image:
 
     def __init__(
         self,
-        data: "str | os.PathLike[str] | bytes | bytearray | memoryview | PIL.Image.Image | Image",
+        data: str | os.PathLike[str] | bytes | bytearray | memoryview | PIL.Image.Image | Image,
         region: Sequence[float] | None = None,
     ) -> None:
         self.region: Region | None = None if region is None else _check_region(region)
@@ -141,7 +141,7 @@ def _check_region(region: Any) -> Region:
     """Browsers give an element's box in fractions of a pixel, so the edges are rounded."""
     try:
         checked = Region(*(operator.index(round(edge)) for edge in region))
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         raise RequestError("a region is four numbers of pixels: left, top, right and bottom") from None
     if not (0 <= checked.left < checked.right < 2**31 and 0 <= checked.top < checked.bottom < 2**31):
         raise RequestError("a region is (left, top, right, bottom), and needs 0 <= left < right and 0 <= top < bottom")

@@ -11,13 +11,9 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache
 from queue import SimpleQueue
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
-def map_in_threads(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+def map_in_threads[T, R](function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
     """The caller's thread is one of `threads`. It takes every item that no other has begun, so it never queues."""
     results: list[Future[R]] = [Future() for _ in items]
     waiting = deque(zip(items, results, strict=True))

@@ -88,7 +88,7 @@ def inflate(file: bytes) -> FilteredRows | None:
     stream = b"".join(chunk[8:-4] for kind, chunk in others if kind == b"IDAT")
     try:
         rows = np.frombuffer(deflate.zlib_decompress(stream, height * row_bytes), np.uint8).reshape(height, row_bytes)
-    except (deflate.DeflateError, ValueError):
+    except deflate.DeflateError, ValueError:
         return None
     # With either of these filters, a row of zeros equals the row above.
     is_new = (rows[:, 1:].max(axis=1) > 0) | ((rows[:, 0] != _UP) & (rows[:, 0] != _PAETH))

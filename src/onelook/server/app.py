@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 ROUTERS = (systemone.router, cua.router, decisions.router, chat.router, status.router)
 
 
-def create_app(engine: "Engine | None", settings: ServerSettings | None = None) -> FastAPI:
+def create_app(engine: Engine | None, settings: ServerSettings | None = None) -> FastAPI:
     """Without an engine, the app serves its pages and answers 503 until `attach_engine`. It never closes the engine."""
     settings = settings or ServerSettings()
     app = FastAPI(
@@ -55,7 +55,7 @@ def create_app(engine: "Engine | None", settings: ServerSettings | None = None) 
     return app
 
 
-def attach_engine(app: FastAPI, engine: "Engine") -> None:
+def attach_engine(app: FastAPI, engine: Engine) -> None:
     """End the loading state. It may be called from any thread, while the app is serving."""
     app.state.metrics.watch(engine)
     app.state.service.attach(engine)

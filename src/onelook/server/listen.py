@@ -29,7 +29,7 @@ def open_port(host: str, port: int, settings: ServerSettings) -> socket.socket:
     """Listen before the model loads, so that a taken port or an unsafe host is reported at once."""
     try:
         found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
+    except OSError, UnicodeError:
         raise SetupError(f"{host!r} is not a host name or an IP address of this machine") from None
     family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     if not (ipaddress.ip_address(address[0]).is_loopback or settings.api_keys or settings.no_auth):

@@ -20,7 +20,7 @@ _PROBE_SIZE = (448, 288)
 _PROBES, _PROBE_SECONDS = 3, 1.0
 
 
-def report_speed(engine: "Engine") -> str:
+def report_speed(engine: Engine) -> str:
     """Measure the engine, and say what was found or why nothing could be."""
     try:
         return describe_speed(measure_speed(engine))
@@ -30,7 +30,7 @@ def report_speed(engine: "Engine") -> str:
         return f"warning: decisions will be refused, since {error}"
 
 
-def measure_speed(engine: "Engine") -> float:
+def measure_speed(engine: Engine) -> float:
     """Tokens a second on a request about a sixth of the typical size. A fast machine reports its best of three."""
     started, speeds = time.perf_counter(), list[float]()
     while len(speeds) < _PROBES and time.perf_counter() - started < _PROBE_SECONDS:
@@ -39,7 +39,7 @@ def measure_speed(engine: "Engine") -> float:
     return max(speeds)
 
 
-def _probe(engine: "Engine", seed: int) -> float:
+def _probe(engine: Engine, seed: int) -> float:
     noise = random.Random(seed).randbytes(math.prod(_PROBE_SIZE))
     state = Image(PIL.Image.frombytes("L", _PROBE_SIZE, noise)) if engine.info.sees_images else noise[:64].hex()
     question = Choice(instructions="Close the dialog", criteria={"Save": None, "Cancel": None})

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def serve(
-    load: Callable[[], "Engine"], host: str, port: int, settings: ServerSettings, say: Callable[[str], None]
+    load: Callable[[], Engine], host: str, port: int, settings: ServerSettings, say: Callable[[str], None]
 ) -> None:
     """Serve until SIGTERM or Ctrl-C, then finish the requests that were accepted. A second signal ends it at once."""
     app = create_app(None, settings)

@@ -59,7 +59,7 @@ def check_dataset(
                 faults.append(f"{example.place}: {error}")
         if prompts := [sample.prompt for sample in samples]:
             groups.append(ExampleGroup(examples, adapter_for(prompts[0].images)))
-            largest = PassSize(*map(max, largest, *(size for _, size in micro_batches(prompts))))
+            largest = PassSize(*map(max, largest, *(size for _, size in micro_batches(prompts)), strict=True))
             image_tokens |= {key: picture.tokens for key, picture in pictures_in(prompts).items()}
         for prompt, right in samples:
             digest.update(prompt.ids.tobytes() + repr((len(groups), list(pictures_in([prompt])), right)).encode())

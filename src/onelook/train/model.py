@@ -26,7 +26,7 @@ _recomputed = partial(torch.utils.checkpoint.checkpoint, use_reentrant=False, pr
 class TrainableModel(Model):
     """A model with LoRAs that learn. Each pass must hold whole prompts: no state is kept from one to the next."""
 
-    def __init__(self, checkpoint: Checkpoint, ops: "DifferentiableOps", adapters: Adapters) -> None:
+    def __init__(self, checkpoint: Checkpoint, ops: DifferentiableOps, adapters: Adapters) -> None:
         super().__init__(checkpoint, ops, _TrainableWeights(checkpoint, ops, adapters=adapters))
         self.adapters = adapters
         self._layers, self._blocks = self.decoder.layers, self.vision.blocks if self.vision else []

@@ -27,7 +27,7 @@ class HeldOutScore(NamedTuple):
     log_loss: float
     """The mean of the questions' log losses."""
 
-    def beats(self, other: "HeldOutScore") -> bool:
+    def beats(self, other: HeldOutScore) -> bool:
         """Accuracy comes first, because calibration can mend a log loss afterwards."""
         return math.isfinite(self.log_loss) and (self.right, -self.log_loss) > (other.right, -other.log_loss)
 

@@ -1,7 +1,5 @@
 """Matrix-vector products in float32, for a few tokens. They take as long as reading the weights does."""
 
-from typing import TypeAlias
-
 from numba import prange
 
 from onelook.ops.cpu.hardware import LANES
@@ -13,8 +11,8 @@ _STEP = LANES // 2
 _AHEAD = 512
 """How far ahead to prefetch, since the CPU's own prefetching stops at the end of each page."""
 
-Three: TypeAlias = tuple[Vector, Vector, Vector]
-Rows: TypeAlias = tuple[Pointer, Pointer, Pointer]
+type Three = tuple[Vector, Vector, Vector]
+type Rows = tuple[Pointer, Pointer, Pointer]
 
 
 @kernel

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import torch
@@ -13,29 +13,28 @@ from torch import Tensor
 from onelook.ops.cpu import buffers
 from onelook.ops.cpu.kernel_cache import KernelCache
 
-Array: TypeAlias = Any
+type Array = Any
 """A tensor or NumPy array to the caller of a kernel, and a Numba array inside it."""
-Pointer: TypeAlias = Any
-Vector: TypeAlias = Any
+type Pointer = Any
+type Vector = Any
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy", "nogil": True}
 _ONE_LAUNCH_AT_A_TIME = threading.Lock()  # Numba's workqueue pool aborts the process on concurrent launches
 
 
-def routine(function: _Function) -> _Function:
+def routine[Function: Callable[..., Any]](function: Function) -> Function:
     """A function that kernels call."""
-    return cast(_Function, numba.njit(**_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function))
+    return cast(Function, numba.njit(**_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function))
 
 
-def inlined(function: _Function) -> _Function:
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """A routine that becomes part of its callers' loops."""
     return cast(
-        _Function, numba.njit(**_OPTIONS, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+        Function, numba.njit(**_OPTIONS, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
     )
 
 
-def kernel(function: _Function) -> _Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """A parallel kernel, compiled once for each precision and `Static` argument, whatever the sizes and strides."""
     compiled: dict[tuple[Any, ...], Callable[..., None]] = {}
 
@@ -51,7 +50,7 @@ def kernel(function: _Function) -> _Function:
                 run = compiled[key] = dispatcher.compile(tuple(map(_numba_type, values)))
             run(*values)
 
-    return cast(_Function, launch)
+    return cast(Function, launch)
 
 
 def _numba_type(value: Any) -> Any:

@@ -89,27 +89,27 @@ class Tile(Static):
         return Panel(self.element, self.lanes, self.steps, is_left=False)
 
     @cached_property
-    def prefetching(self) -> "Tile":
+    def prefetching(self) -> Tile:
         """For a right panel that many tiles use, so that each has to fetch only a share of the next."""
         return replace(self, prefetch=1)
 
     @cached_property
-    def streaming(self) -> "Tile":
+    def streaming(self) -> Tile:
         """For results that are too large to stay in the cache. Writing past it saves reading each line first."""
         return replace(self.prefetching, bypasses_cache=True)
 
     @cached_property
-    def fetching_all(self) -> "Tile":
+    def fetching_all(self) -> Tile:
         """For a right panel that few tiles use, as in decoding, when the time goes to reading memory."""
         return replace(self, prefetch=_turn(self.steps) * self.lanes // LINE, fetches_all=True)
 
     @cached_property
-    def short(self) -> "Tile":
+    def short(self) -> Tile:
         """For a last tile that is at most half full. In decoding it is the only one, so it does all the fetching."""
         return replace(self.fetching_all, rows=ROWS // 2)
 
     @cached_property
-    def single(self) -> "Tile":
+    def single(self) -> Tile:
         """For a last tile with one token. The fewer instructions a turn has, the more reads of memory overlap."""
         return replace(self.fetching_all, rows=1)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from onelook.ops.check import close
 from onelook.ops.interface import Ops
 
 Work = Callable[[], None]
-Variant = TypeVar("Variant", bound=Hashable)
 _TOLERANCE = 5e-3
 """It can be tight, because a replay runs the same kernels at the same sizes as the uncaptured pass."""
 
@@ -69,7 +68,7 @@ class Trial(NamedTuple):
     results: Sequence[Tensor]
 
 
-def record_checked(
+def record_checked[Variant: Hashable](
     recorder: Callable[[Work], Work],
     variants: Sequence[Variant],
     buckets: Sequence[int],

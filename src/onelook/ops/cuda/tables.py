@@ -26,10 +26,10 @@ class Capacity(NamedTuple):
     contexts: int
 
     @classmethod
-    def of(cls, batch: Batch) -> "Capacity":
+    def of(cls, batch: Batch) -> Capacity:
         return cls(int(batch.starts[-1]), len(batch.runs), len(batch.outputs), int(batch.context_starts[-1]))
 
-    def holds(self, other: "Capacity") -> bool:
+    def holds(self, other: Capacity) -> bool:
         return all(room >= need for room, need in zip(self, other, strict=True))
 
 
@@ -68,7 +68,7 @@ class PlacedBatch(Batch):
         return self.tables.addresses[2 * self.pools.index(pool.data_ptr() if pool.numel() else 0) :]
 
     @cached_property
-    def final(self) -> "PlacedBatch":
+    def final(self) -> PlacedBatch:
         return replace(self, runs=super().final.runs, tables=self.tables._replace(chunks=self.tables.final_chunks))
 
 
@@ -87,7 +87,7 @@ class Layout:
         self._buffer = torch.empty(length, dtype=torch.int64, device=device) if buffer is None else buffer
         self._tables = Tables(**{name: self._buffer[span] for name, span in self._spans.items()})
 
-    def part(self, capacity: Capacity) -> "Layout":
+    def part(self, capacity: Capacity) -> Layout:
         """A layout of smaller tables in the same memory."""
         return Layout(capacity, self._pool_count, self._buffer.device, self._buffer)
 

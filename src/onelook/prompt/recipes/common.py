@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from string import ascii_uppercase
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from onelook.model.qwen import Logits
 from onelook.prompt.images import Picture
@@ -18,7 +18,6 @@ from onelook.protocol.schema import at
 START, END, THINK = Control("<|im_start|>"), Control("<|im_end|>"), Control("<think>")
 REPLY_AT_ONCE = END, "\n", START, "assistant\n", THINK, "\n\n", Control("</think>"), "\n\n"
 """Ends the user's turn and opens the reply, with thinking off."""
-T = TypeVar("T")
 
 
 class Variant(NamedTuple):
@@ -28,7 +27,7 @@ class Variant(NamedTuple):
     question: Question
     shift: int
 
-    def arrange(self, options: Sequence[T]) -> list[T]:
+    def arrange[T](self, options: Sequence[T]) -> list[T]:
         """One item for each option, taken from the question's order into this variant's."""
         return [*options[self.shift :], *options[: self.shift]]
 

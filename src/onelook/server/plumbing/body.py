@@ -1,8 +1,8 @@
 """A request's bytes: received within limits, decompressed and split into parts, all in memory."""
 
 import asyncio
-import sys
 import zlib
+from compression import zstd
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,11 +16,6 @@ from starlette.requests import Request
 from onelook.protocol.errors import RequestError
 from onelook.protocol.limits import MAX_IMAGES
 from onelook.server.plumbing.budget import Lease
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 _BYTES_PER_VALUE = 100
 """About what Python needs for one small JSON value, such as `{}`."""
@@ -89,7 +84,7 @@ def _decompress(raw: bytes, encoding: str, limit: int) -> bytes:
     stream = zstd.ZstdDecompressor() if encoding == "zstd" else zlib.decompressobj(zlib.MAX_WBITS | 32)
     try:
         data = stream.decompress(raw, limit + 1)
-    except (zstd.ZstdError, zlib.error):
+    except zstd.ZstdError, zlib.error:
         raise RequestError(f"the body is not valid {encoding} data") from None
     if len(data) > limit:
         raise _too_large(limit, " once decompressed")

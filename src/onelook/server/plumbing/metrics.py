@@ -30,7 +30,7 @@ class Metrics:
         }
         ProcessCollector(registry=registry)
 
-    def watch(self, engine: "Engine") -> None:
+    def watch(self, engine: Engine) -> None:
         self._registry.register(_EngineCollector(engine))
 
     def observe(self, route: str, status: int, seconds: float, counts: Mapping[str, int]) -> None:
@@ -47,7 +47,7 @@ class Metrics:
 class _EngineCollector(Collector):
     """The engine's own counts, which the registry asks for at each scrape."""
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
@@ -22,7 +22,6 @@ from onelook.server.settings import ServerSettings
 if TYPE_CHECKING:
     from onelook.engine.engine import Engine
 
-T = TypeVar("T")
 _THREADS = 2
 _UNPACKED_AT_ONCE = 2**20
 """Bytes of an uncompressed body up to which unpacking it costs less than handing it to a thread."""
@@ -47,20 +46,20 @@ class Service:
         self._parsing = 0
 
     @property
-    def engine(self) -> "Engine":
+    def engine(self) -> Engine:
         return self.check_ready()
 
-    def check_ready(self) -> "Engine":
+    def check_ready(self) -> Engine:
         if self._engine is None:
             raise NotReadyError("loading", "the model is still loading")
         if reason := self._engine.failure:
             raise NotReadyError("failed", reason)
         return self._engine
 
-    def attach(self, engine: "Engine") -> None:
+    def attach(self, engine: Engine) -> None:
         self._engine = engine
 
-    async def read(self, http: HttpRequest, parse: Callable[[Body], T]) -> T:
+    async def read[T](self, http: HttpRequest, parse: Callable[[Body], T]) -> T:
         """Receive the body within the limits, and return what `parse` makes of it on another thread."""
         self.check_ready()  # A server that cannot answer says so before the client uploads its body.
         limit, trace, lease = self.settings.max_body_bytes, trace_of(http), lease_of(http)
@@ -105,7 +104,7 @@ def service_of(http: HttpRequest) -> Service:
     return service
 
 
-async def while_connected(http: HttpRequest, work: Awaitable[T]) -> T:
+async def while_connected[T](http: HttpRequest, work: Awaitable[T]) -> T:
     """The result of `work`, which is cancelled if the client disconnects. The body must have been read."""
     task, left = asyncio.ensure_future(work), asyncio.create_task(_disconnection(http))
     try:
@@ -118,7 +117,7 @@ async def while_connected(http: HttpRequest, work: Awaitable[T]) -> T:
         left.cancel()
 
 
-async def _on_thread(http: HttpRequest, threads: ThreadPoolExecutor, task: Callable[[], T]) -> T:
+async def _on_thread[T](http: HttpRequest, threads: ThreadPoolExecutor, task: Callable[[], T]) -> T:
     """A task that still waits for a thread when its client leaves is never run."""
     return await while_connected(http, asyncio.wrap_future(threads.submit(task)))
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from ray.serve import Application
 
 
-def build(arguments: dict[str, Any]) -> "Application":
+def build(arguments: dict[str, Any]) -> "Application":  # noqa: UP037, as Ray evaluates the annotations
     """Build the application for `serve run`, `serve deploy` and KubeRay. `deployment.Arguments` lists the arguments."""
     from onelook.server.ray_app.deployment import Arguments
 

@@ -30,7 +30,7 @@ def serve_replicas(
 ) -> None:
     """`model` holds arguments of `onelook.load`."""
     if find_spec("ray") is None:
-        raise SetupError('--replicas needs Ray Serve: in your clone of onelook, pip install ".[ray]"')
+        raise SetupError('--replicas needs Ray Serve, on Python 3.14: in your clone of onelook, pip install ".[ray]"')
     forward_logs_unchanged(with_prefix=settings.log_format == "text")
     model = model | _absolute_paths(model)
     if options.address is None:
@@ -95,7 +95,7 @@ def _serve_on_cluster(
 
 
 @contextmanager
-def _deployed(app: "Application", placement: Placement, host: str, port: int, say: Say) -> Iterator[None]:
+def _deployed(app: Application, placement: Placement, host: str, port: int, say: Say) -> Iterator[None]:
     """Run the application for the length of the block. At its end, the replicas finish what they have accepted."""
     from ray import serve
     from ray.exceptions import RayError
