@@ -1,12 +1,9 @@
 # docker build --tag onelook .                      for CPUs
 # docker build --tag onelook:cuda --target cuda .   for NVIDIA GPUs: PyTorch's wheels bring the CUDA libraries
-ARG BASE=docker.io/library/debian:bookworm-slim
+ARG BASE=docker.io/library/python:3.15-slim
 
 FROM $BASE AS python
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates python3-venv \
-    && rm -rf /var/lib/apt/lists/* \
-    && python3 -m venv /opt/onelook \
+RUN python3 -m venv /opt/onelook \
     && useradd --uid 10001 --no-create-home --home-dir /cache onelook \
     && install --directory --owner onelook --group onelook /cache
 # Everything that onelook writes goes under /cache, so the rest of the file system can be read-only.
@@ -25,7 +22,7 @@ CMD ["serve"]
 FROM python AS cuda
 # Triton compiles a small launcher for each kernel when it first runs.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 RUN --mount=type=bind,target=/source python /source/.ci/install_torch.py pypi && pip install "/source[cuda]"
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
@@ -33,7 +30,9 @@ USER 10001
 VOLUME /cache
 
 FROM python AS cpu
-RUN --mount=type=bind,target=/source python /source/.ci/install_torch.py cpu && pip install /source
+# TORCH=pypi is for a builder that cannot reach PyTorch's own index.
+ARG TORCH=cpu
+RUN --mount=type=bind,target=/source python /source/.ci/install_torch.py $TORCH && pip install /source
 USER 10001
 # Compiles the kernels for the builder's processor. Another kind compiles its own once, into the volume.
 RUN for dtype in auto int8; do onelook demo --seed 1 --dtype $dtype --save /cache/demo.png || exit; done \

@@ -27,11 +27,14 @@ lint: .venv/dev
 bench: .venv/bench
 	$(BIN)/python -m benchmarks.peers $(BENCH)
 
-# The lowest versions that pyproject.toml allows, and then the newest. UV_TORCH may name a wheel instead.
+# The lowest versions that pyproject.toml allows, and then the newest, Python's included.
+# UV_TORCH may name a wheel instead.
 UV_TORCH ?= --torch-backend cpu
 test-versions: test-versions-lowest-direct test-versions-highest
+test-versions-lowest-direct: VERSION := 3.14
+test-versions-highest: VERSION := 3.15
 test-versions-%: .venv/platforms
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-$*
+	$(BIN)/uv venv --quiet --clear --python $(VERSION) .venv-$*
 	$(BIN)/uv pip install --python .venv-$* --resolution $* --only-binary :all: --no-binary onelook . $(UV_TORCH)
 	$(BIN)/uv pip install --python .venv-$* --quiet pytest hypothesis
 	$(subst .venv,.venv-$*,$(BIN))/python -m pytest tests/test_end_to_end.py

@@ -15,11 +15,9 @@ _ONE_CHANGE_AT_A_TIME = threading.Lock()
 def usable_cores() -> int:
     """`OMP_NUM_THREADS` or else the physical cores, within the affinity and the quota of a container or service."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    limits = [(asked.isdecimal() and int(asked)) or psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+    limits = [(asked.isdecimal() and int(asked)) or psutil.cpu_count(logical=False), os.process_cpu_count()]
     limits += map(math.ceil, cgroups.cpu_limits())
-    return min(limits)
+    return min(filter(None, limits), default=1)
 
 
 def use_threads(count: int) -> None:

@@ -123,7 +123,7 @@ def _recomputed_block(block: Block) -> Block:
 
     def call(residual: Tensor, update: Tensor, angles: Rotation, adapter: AdapterKey | None) -> Tensor:
         inputs = residual.clone(), update, angles, adapter
-        residual[:], update = _recomputed(run, *inputs)
+        residual[:], update = cast(tuple[Tensor, Tensor], _recomputed(run, *inputs))
         return update
 
     return cast(Block, call)

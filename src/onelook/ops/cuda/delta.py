@@ -170,7 +170,8 @@ def _scan(
     for run in range(tl.load(run_count).to(tl.int32)):
         first, length = tl.load(runs + 4 * run), tl.load(runs + 4 * run + 1).to(tl.int32)
         source, target = tl.load(runs + 4 * run + 2), tl.load(runs + 4 * run + 3)
-        state = tl.load(states + source * (HEADS * KEY_SIZE * VALUE_SIZE), owned & (source >= 0), 0.0)
+        # The slots are compared as blocks, because Triton's interpreter cannot broadcast a comparison of scalars.
+        state = tl.load(states + source * (HEADS * KEY_SIZE * VALUE_SIZE), owned & (source[None, None] >= 0), 0.0)
         for done in range(0, length, CHUNK):
             token, live = first + done + step, done + step < length
             entry = token * HEADS + head
@@ -187,5 +188,5 @@ def _scan(
             tl.store(out + entry * VALUE_SIZE + column, result, live & (column < VALUE_SIZE))
             kept = (updates * tl.load(factors + 4 * entry + 2, live, 0.0)).to(dtype)
             state = tl.dot(tl.trans(k), kept, state * tl.load(factors + 4 * ((first + done) * HEADS + head) + 3))
-        tl.store(states + target * (HEADS * KEY_SIZE * VALUE_SIZE), state, owned & (target >= 0))
+        tl.store(states + target * (HEADS * KEY_SIZE * VALUE_SIZE), state, owned & (target[None, None] >= 0))
         tl.debug_barrier()  # another of this program's threads may load what this one stored
