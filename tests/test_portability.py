@@ -13,6 +13,7 @@ sys.modules.update(dict.fromkeys(["resource", "triton", "fla", "fcntl", "transfo
 for name in ("sched_getaffinity", "sched_setaffinity"):
     if hasattr(os, name):
         delattr(os, name)
+os.process_cpu_count = os.cpu_count  # as `os` itself has it where there is no affinity
 
 import torch
 
