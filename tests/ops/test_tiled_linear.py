@@ -108,6 +108,19 @@ def test_a_token_does_not_depend_on_its_neighbours(tile):
         assert torch.equal(linear(x[tokens], "text"), together[tokens])
 
 
+@pytest.mark.parametrize("matvec", [False, True])
+@pytest.mark.parametrize("tile", [Tile(INT16_TILE.element, "DW"), INT8_TILE], ids=["int16", "int8"])
+def test_either_loop_gives_one_token_the_bits_that_it_has_among_others(tile, matvec, monkeypatch):
+    """The parts end inside panels and inside a wide tile, and the last block of the depth is short."""
+    monkeypatch.setattr(tiled_linear, "PREFERS_MATVEC", matvec)
+    sizes, x = {205: 5, 1: 0, 70: 16}, torch.randn(9, 1100)
+    loras = [Lora(torch.randn(rank, 1100), torch.randn(size, rank)) if rank else None for size, rank in sizes.items()]
+    linear = layer(tile, [weights(size, 1100) for size in sizes], torch.randn(276), {"text": loras})
+    for adapter in "text", None, "text":
+        assert torch.equal(linear(x[3:4], adapter), linear(x, adapter)[3:4])
+        linear.pack()
+
+
 @TILES
 def test_what_was_in_the_scratch_memory_reaches_no_row(tile, monkeypatch):
     """Not even the spare rows of the last tile, where subnormals would slow some CPUs down."""

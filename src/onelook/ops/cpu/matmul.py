@@ -9,6 +9,7 @@ from numba import prange
 from onelook.ops.cpu.elementwise import copy_row
 from onelook.ops.cpu.hardware import LANES
 from onelook.ops.cpu.launch import Array, Pointer, inlined, kernel, routine
+from onelook.ops.cpu.matvec import matvec
 from onelook.ops.cpu.quantize import INT16_LENGTH, pack_panel
 from onelook.ops.cpu.simd import LINE, ahead, get, prefetch, prefetch_far, put, row
 from onelook.ops.cpu.tile import FLOAT32_TILE, ROWS, Tile, multiply
@@ -65,6 +66,7 @@ def matmul(
     lora_up: Array,
     places: Array,
     count: int,
+    prefers_matvec: bool,
     queue: Array,
     scratch: Array,
     out: Array,
@@ -83,6 +85,10 @@ def matmul(
     aligned = (out.ctypes.data % (4 * LINE)) + out.strides[0] % (4 * LINE) == 0
     streams, tasks = aligned and len(out) * out.strides[0] > STREAMED_BYTES, panels * shares
     for thread in prange(threads):
+        operands, totals = (tokens, weights, words, bias, low_rank, lora_up, places), row(scratch, (thread,))
+        if count == 1 and prefers_matvec:
+            matvec(tile, *operands, queue, totals, out)
+            continue
         task, end = next_tasks(queue, tasks, PANELS_AT_A_TIME, threads)
         while task < end:
             panel, group_end, share = _place(task, panels, shares, threads)
@@ -93,7 +99,6 @@ def matmul(
             if task == end:
                 task, end = next_tasks(queue, tasks, PANELS_AT_A_TIME, threads)
             upcoming = _place(min(task, tasks - 1), panels, shares, threads)[0]
-            operands, totals = (tokens, weights, words, bias, low_rank, lora_up, places), row(scratch, (thread,))
             _product(tile, *operands, own_panels, own_tiles, count, upcoming, totals, streams, out)
 
 

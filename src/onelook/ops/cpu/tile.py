@@ -42,6 +42,7 @@ from onelook.ops.cpu.static import Static
 
 ROWS = 8 if LANES == 32 else 6
 """With `LANES`, this fills 16 of AVX-512's 32 registers with sums, 12 of AVX2's 16 and 24 of NEON's 32."""
+WIDE_PANELS = 4
 
 _LEFT_LINES_AHEAD = 32
 """A whole tile that prefetches also fetches its left panels this many cache lines early."""
@@ -71,6 +72,8 @@ class Tile(Static):
     rows: int = ROWS
     """How many of the left panel's `ROWS` rows are computed."""
     lanes: int = LANES
+    panels: int = 1
+    """How many evenly spaced right panels are multiplied at once. Their results lie side by side."""
     prefetch: int = 0
     """How many cache lines of the upcoming right panel each turn asks for."""
     fetches_all: bool = False
@@ -113,6 +116,11 @@ class Tile(Static):
         """For a last tile with one token. The fewer instructions a turn has, the more reads of memory overlap."""
         return replace(self.fetching_all, rows=1)
 
+    @cached_property
+    def wide(self) -> Tile:
+        """For one token and several panels, which the CPU prefetches by itself as that many streams."""
+        return replace(self, rows=1, panels=WIDE_PANELS)
+
     def __str__(self) -> str:
         return f"{self.element.name} {self.rows}x{self.lanes} tiles" + " with Winograd steps" * ("W" in self.steps)
 
@@ -151,7 +159,8 @@ def multiply(
 ) -> Any:
     """`target = source + left @ right` in float32, with each integer panel's scales applied.
 
-    The strides are the distances between rows. `upcoming` is what a tile that prefetches starts to fetch.
+    The strides are the distances between rows. `upcoming` is what a tile that prefetches starts to fetch, or the second
+    right panel of a tile that has several.
     """
 
     def build(builder: Any, _tile: Any, left: Any, right: Any, words: Any, *rest: Any) -> None:
@@ -169,7 +178,7 @@ class _TileCode:
     def __init__(self, tile: Tile, builder: Any, left: Any, right: Any, words: Any, upcoming: Any) -> None:
         self.tile, self.builder = tile, builder
         self.left, self.right, self.words, self.upcoming = left, right, words, upcoming
-        self.columns = range(0, tile.lanes, REGISTER)
+        self.columns = range(0, tile.panels * tile.lanes, REGISTER)
         self.cells = [(row, column) for row in range(tile.rows) for column in self.columns]
 
     def at_once(self) -> dict[tuple[int, int], Any]:
@@ -204,7 +213,7 @@ class _TileCode:
     ) -> None:
         builder, scaled = self.builder, self.tile.element != FLOAT32
         left, right = self._lines(self.words)
-        scales = {column: read(builder, right, column, _FLOATS) for column in self.columns if scaled}
+        scales = {column: self._read_right(right, 0, column, _FLOATS) for column in self.columns if scaled}
         for row, column in self.cells:
             part = builder.load(sums[row, column])
             if scaled:
@@ -223,7 +232,7 @@ class _TileCode:
         for row, column in self.cells:
             start = self._broadcast(left, row) if self.tile.left.has_starts else _INTS(None)
             if self.tile.right.has_starts:
-                start = builder.add(start, read(builder, right, column, _INTS))
+                start = builder.add(start, self._read_right(right, 0, column))
             sums[row, column] = cgutils.alloca_once_value(builder, start)
         return sums
 
@@ -244,7 +253,7 @@ class _TileCode:
     def _steps(self, sums: dict[tuple[int, int], Any], word: Any, steps: str) -> None:
         builder, (left, right), stride = self.builder, self._lines(word), self.tile.left_stride
         for step, words in _words_of(steps):
-            vectors = {c: [read(builder, right, i * self.tile.lanes + c, _INTS) for i in words] for c in self.columns}
+            vectors = {c: [self._read_right(right, i, c) for i in words] for c in self.columns}
             for row in range(self.tile.rows):
                 places = (i + row * stride if stride else i * ROWS + row for i in words)
                 a = [self._broadcast(left, place) for place in places]
@@ -258,6 +267,14 @@ class _TileCode:
         widths = 1 if self.tile.left_stride else ROWS, self.tile.lanes
         left, right = (self.builder.mul(line, _INDEX(width)) for width in widths)
         return self.builder.gep(self.left, [left]), self.builder.gep(self.right, [right])
+
+    def _read_right(self, right: Any, line: int, column: int, kind: Any = _INTS) -> Any:
+        """A register of the right operand, that many lines after `right`. Columns run on from panel to panel."""
+        builder, (panel, lane) = self.builder, divmod(column, self.tile.lanes)
+        if panel:
+            spacing = builder.sub(*(builder.ptrtoint(pointer, _INDEX) for pointer in (self.upcoming, self.right)))
+            right = builder.gep(right, [builder.mul(builder.ashr(spacing, _INDEX(2)), _INDEX(panel))])
+        return read(builder, right, line * self.tile.lanes + lane, kind)
 
     def _broadcast(self, pointer: Any, index: int, kind: Any = I32) -> Any:
         return broadcast(self.builder, read(self.builder, pointer, index, kind), REGISTER)

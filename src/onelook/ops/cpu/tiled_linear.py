@@ -19,6 +19,7 @@ from torch import Tensor
 from onelook.ops.cpu import buffers, matmul, tokens
 from onelook.ops.cpu.hardware import LANES
 from onelook.ops.cpu.launch import Array, as_array, workspace
+from onelook.ops.cpu.matvec import PREFERS_MATVEC
 from onelook.ops.cpu.quantize import scratch_for, words_for
 from onelook.ops.cpu.simd import LINE
 from onelook.ops.cpu.tile import ROWS, Tile, panel_size
@@ -102,7 +103,7 @@ class TiledLinear:
         tokens.quantize_tokens(tile, step, *inputs, work_queue(), scratch, left, low_rank)
         for own, weights in self._pieces() if self.packed is None else [(slice(None), self.packed)]:
             start = self.bias[own], low_rank, up[own], places[own]
-            matmul.matmul(tile, left, weights, self.words, *start, count, work_queue(), scratch, out)
+            matmul.matmul(tile, left, weights, self.words, *start, count, PREFERS_MATVEC, work_queue(), scratch, out)
         return torch.from_numpy(out[:count])
 
     def _pieces(self) -> Iterator[tuple[slice, Array]]:
