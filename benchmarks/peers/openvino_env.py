@@ -10,8 +10,8 @@ from benchmarks.models import CACHE, Model, made_once
 from benchmarks.peers.building import ROOT, run
 from benchmarks.servers import Server, launch
 
-VERSION = "2026.5.1"
-PACKAGES = "optimum-intel==2.4.1", f"openvino=={VERSION}", "pillow"
+VERSION = "2026.4.1"
+PACKAGES = "optimum-intel==2.4.0", f"openvino=={VERSION}", "pillow"
 PYTHON = CACHE / "openvino-venv/bin/python"
 
 
