@@ -61,8 +61,10 @@ test-arm: .venv/platforms
 	$(INSTALL) --editable .
 	touch $@
 
+# Ray has no build for Python 3.15, where its tests are skipped.
+RAY = $(shell $(BIN)/python -c "import sys; print(',ray' * (sys.version_info < (3, 15)))")
 .venv/dev: pyproject.toml | .venv/torch
-	$(INSTALL) --quiet --group dev --editable ".[browser,eval,mcp,parity,plot,ray,train]"
+	$(INSTALL) --quiet --group dev --editable ".[browser,eval,mcp,parity,plot,train$(RAY)]"
 	touch $@
 
 .venv/bench: pyproject.toml | .venv/torch
