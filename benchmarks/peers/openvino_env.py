@@ -1,4 +1,4 @@
-"""OpenVINO, in a Python environment of its own, because its exporter needs an older Transformers."""
+"""OpenVINO, in a Python environment of its own, because its exporter needs an older Transformers and PyTorch."""
 
 import sys
 import tempfile
@@ -11,14 +11,13 @@ from benchmarks.peers.building import ROOT, run
 from benchmarks.servers import Server, launch
 
 VERSION = "2026.4.1"
-PACKAGES = "optimum-intel==2.4.0", f"openvino=={VERSION}", "pillow"
+PACKAGES = "torch==2.13.0", "optimum-intel==2.4.0", f"openvino=={VERSION}", "pillow"
 PYTHON = CACHE / "openvino-venv/bin/python"
 
 
 def install() -> None:
     def install_once(marker: Path) -> None:
         run(sys.executable, "-m", "venv", PYTHON.parents[1])
-        run(PYTHON, ROOT / ".ci/install_torch.py", "auto")
         run(PYTHON, "-m", "pip", "install", "--quiet", *PACKAGES)
         run(PYTHON, "-m", "pip", "uninstall", "--quiet", "--yes", "torchvision")  # It breaks a CPU-only PyTorch.
         marker.touch()
